@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxsample._extras import import_extra
 from jaxsample._params.admission import Request
+from jaxsample._params.config import SamplerConfig
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.thinking import ThinkingMarkers
 from jaxsample._processors.grammar_mask import mask_words, pack_ids
@@ -144,14 +145,19 @@ def _phase_after(prompt_ids: Sequence[int], markers: ThinkingMarkers | None) -> 
     return _Phase.OPENING
 
 
+def prepare_vocabulary(backend: Any, config: SamplerConfig) -> Any:
+    """llguidance's tables for a tokenizer, which are built once."""
+    if not config.eos_token_ids:
+        rule = "leaves a grammar no way to end. Set it in the config, from tokenizer.eos_token_ids."
+        raise ParameterError("eos_token_ids", (), rule)
+    return _vocabulary(backend, config.vocab_size, config.eos_token_ids)
+
+
 def _compile(request: Request, backend: Any) -> tuple[Any, int]:
     """A shared matcher at the grammar's start, and the width of its masks in words."""
     constraint, config = request.params.structured_outputs, request.config
     assert constraint is not None
-    if not config.eos_token_ids:
-        rule = "leaves a grammar no way to end. Set it in the config, from tokenizer.eos_token_ids."
-        raise ParameterError("eos_token_ids", (), rule)
-    vocabulary = _vocabulary(backend, config.vocab_size, config.eos_token_ids)
+    vocabulary = prepare_vocabulary(backend, config)
     try:
         return _matcher(vocabulary, grammar_source(constraint, vocabulary)), mask_words(vocabulary.vocab_size)
     except (TypeError, ValueError) as error:

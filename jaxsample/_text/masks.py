@@ -1,15 +1,29 @@
 """The grammar masks of a whole batch."""
 
+import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.errors import ParameterError
-from jaxsample._text.grammar import Grammar, next_token_masks
+from jaxsample._text.grammar import Grammar, next_token_masks, prepare_vocabulary
 from jaxsample._text.stream import RequestStream
+from jaxsample._text.tokenizer import backend_of
 
 Row = RequestStream | tuple[RequestStream, int] | None
+
+
+def prepare_grammars(tokenizer: Any, config: SamplerConfig) -> None:
+    """Builds the tables that all grammars of a tokenizer share, which the first grammar would else pay for.
+
+    Where no grammar could run, because the `structured` extra is missing or the tokenizer or the config does
+    not suit one, this does nothing. A request for a grammar is then refused, with the reason.
+    """
+    backend = backend_of(tokenizer)
+    with contextlib.suppress(ImportError, ParameterError):
+        prepare_vocabulary(backend, config)
 
 
 def grammar_mask(
