@@ -123,11 +123,23 @@ def _check_against_config(params: SamplingParams, config: SamplerConfig) -> None
     elif params.logprobs is not None:
         _check_logprob_count("logprobs", params.logprobs, params.logprobs, config)
 
+    _check_kept_ids_fit(params, config)
     if params.thinking_token_budget is not None and config.thinking is None:
         rule = "needs the model's reasoning markers. Set the config's thinking=ThinkingMarkers(...)."
         raise ParameterError("thinking_token_budget", params.thinking_token_budget, rule)
     if params.structured_outputs is not None:
         read_constraint(params.structured_outputs)
+
+
+def _check_kept_ids_fit(params: SamplingParams, config: SamplerConfig) -> None:
+    """A recorded set is never cut short, and only `top_k` bounds its size whatever the logits."""
+    room = config.max_kept
+    if room is not None and room < config.vocab_size and params.temperature and not 0 < params.top_k <= room:
+        rule = (
+            f"could keep more ids than the config's max_kept={room} can record. "
+            f"Use a top_k in [1, {room}], or raise max_kept."
+        )
+        raise ParameterError("top_k", params.top_k, rule)
 
 
 def _check_prompt_positions(params: SamplingParams, config: SamplerConfig, prompt_length: int | None) -> None:

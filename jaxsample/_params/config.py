@@ -10,12 +10,13 @@ from jaxsample._params.errors import ParameterError
 from jaxsample._params.fields import Bool, Count, Int, Positive, Tuple, Word, one_or_many
 from jaxsample._params.sampling import IDS_RULE, MAX_CHILDREN
 from jaxsample._params.thinking import ThinkingMarkers
-from jaxsample._params.validated import Validated, field, nested
+from jaxsample._params.validated import Validated, field, flag, nested
 from jaxsample._params.watermark import WatermarkConfig
 
 MAX_VOCAB_SIZE = 2**20
 
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
+Implementation = Literal["xla", "native", "pallas"]
 
 _Ids = Annotated[Tuple[Int], AfterValidator(lambda ids: tuple(dict.fromkeys(ids)))]
 _Names = Annotated[frozenset[str], BeforeValidator(lambda names: frozenset(_name_list(names)))]
@@ -52,6 +53,12 @@ class SamplerConfig(Validated):
         max_stop_strings: The limit on the number of stop strings; None for no limit.
         max_list_ids: Under a pin, the room for each list of ids: biases, allowed ids, stop ids.
         max_bad_word_tokens: Under a pin, the room for the tokens of all bad words together.
+        max_grammar_work: The limit on the work that one row's grammar may do in a step; None for the default.
+        implementation: `"xla"`, `"native"` (CPU) or `"pallas"` (GPU). None picks the fastest that can serve
+            the call. Tokens never depend on the choice.
+        stats: Whether results carry statistics of the distribution that each token was drawn from.
+        max_kept: With `stats`, the room for the ids that truncation kept. A random request then needs
+            `0 < top_k <= max_kept`, unless there is room for the whole vocabulary.
 
     Examples:
         >>> SamplerConfig(vocab_size=49152, eos_token_ids=[2])
@@ -93,6 +100,16 @@ class SamplerConfig(Validated):
     max_stop_strings: Count | None = field(f"{_LIMIT_RULE} Use None for no limit.", default=None)
     max_list_ids: Positive = field("must be an integer from 1.", default=1024)
     max_bad_word_tokens: Positive = field("must be an integer from 1.", default=2048)
+    max_grammar_work: Positive | None = field(
+        "must be an integer from 1. Leave it out for the default limit.", default=None
+    )
+    implementation: Implementation | None = field(
+        'must be "xla", "native" or "pallas". Leave it out for the fastest.', default=None
+    )
+    stats: Bool = flag(default=False)
+    max_kept: Positive | None = field(
+        "must be an integer from 1. Leave it out to record no kept ids.", default=None
+    )
 
     @functools.cached_property
     def _masked(self) -> frozenset[int]:
@@ -113,6 +130,8 @@ class SamplerConfig(Validated):
             raise ParameterError("masked_token_ids", self.masked_token_ids, "masks every token. Leave some.")
         if self.thinking is not None:
             check_ids("thinking", self.thinking.start + self.thinking.forced_end, self.vocab_size)
+        if self.max_kept is not None and not self.stats:
+            raise ParameterError("max_kept", self.max_kept, "needs stats=True. Set that, or leave it out.")
 
 
 def check_config(config: Any) -> None:

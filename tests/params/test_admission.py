@@ -35,6 +35,16 @@ def test_a_request_past_a_limit_is_refused_with_that_limit(name, value, limit):
         admit(**{name: value})
 
 
+def test_a_random_request_needs_a_top_k_that_fits_max_kept():
+    config = CONFIG.clone(stats=True, max_kept=8)
+    for top_k in (-1, 0, 9):
+        with pytest.raises(ParameterError, match=r"^top_k=.* max_kept=8"):
+            admit(config, top_k=top_k)
+    assert admit(config, top_k=8).params.top_k == 8
+    assert admit(config, temperature=0).params.top_k == 0
+    assert admit(config.clone(max_kept=300)).params.top_k == 0
+
+
 def test_lists_may_span_the_vocabulary():
     ids = list(range(5000))
     params = admit(

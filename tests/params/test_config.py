@@ -55,6 +55,11 @@ def test_processors_that_hold_arrays_do_not_break_hashing():
         ("vocab_axis", ()),
         ("thinking", ThinkingMarkers([9], [1])),
         ("max_model_len", 1),
+        ("max_grammar_work", 0),
+        ("implementation", "triton"),
+        ("stats", 1),
+        ("max_kept", 0),
+        ("max_kept", 4),  # Without stats.
     ],
 )
 def test_a_bad_setting_is_refused_by_name(name, value):
