@@ -9,6 +9,7 @@ from jaxsample._text.grammar import Grammar
 from jaxsample._text.logprobs import LogprobsRecorder, Scores
 from jaxsample._text.outputs import CompletionOutput, FinishReason
 from jaxsample._text.repetition import RepetitionDetector
+from jaxsample._text.stats import TokenStats, gather_mask, gather_stats
 from jaxsample._text.stop_strings import StopStrings
 
 
@@ -29,6 +30,7 @@ class Completion:
 
         self._token_ids: list[int] = []
         self._pieces: list[str] = []  # The text that has been released.
+        self._stats: list[TokenStats] = []
         self._sent_tokens = self._sent_pieces = 0
         self._cumulative_logprob = 0.0
 
@@ -44,12 +46,14 @@ class Completion:
             namer = Detokenizer(backend, prompt_ids) if params.detokenize else None
             self._logprobs = LogprobsRecorder(flat=params.flat_logprobs, detokenizer=namer)
 
-    def push(self, token: int, scores: Scores | None) -> None:
+    def push(self, token: int, scores: Scores | None, stats: TokenStats | None) -> None:
         """Appends a token to an output that has not finished."""
         if self.grammar and not self.grammar.advance(token):
             self.finish("error", self.grammar.error)
             return
         self._token_ids.append(token)
+        if stats:
+            self._stats.append(stats)
         if self._logprobs and scores:
             self._logprobs.append(scores)
             self._cumulative_logprob += scores.values[0]
@@ -96,6 +100,10 @@ class Completion:
             logprobs=self._logprobs.positions[token:] if self._logprobs else None,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
+            stats=gather_stats(self._stats[token:]) if self._stats else None,
+            sampling_mask=gather_mask(self._stats[token:])
+            if self._stats and self._stats[0].kept_ids
+            else None,
         )
 
     def _ending(self, token: int) -> tuple[FinishReason, int | str | None] | None:

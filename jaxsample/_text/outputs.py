@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxsample._params.sampling import SamplingParams
 from jaxsample._text.logprobs import Logprob, Position
+from jaxsample._text.stats import OutputStats, SamplingMask
 
 FinishReason = Literal["stop", "length", "repetition", "abort", "error"]
 
@@ -37,6 +38,8 @@ class CompletionOutput:
     logprobs: Sequence[Position] | None = None
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
+    stats: OutputStats | None = None
+    sampling_mask: SamplingMask | None = None
 
     def finished(self) -> bool:
         """Whether it has ended."""
@@ -45,7 +48,8 @@ class CompletionOutput:
     def to_dict(self) -> dict[str, Any]:
         """The fields as strict JSON holds them, with -9999 for -inf."""
         total = self.cumulative_logprob
-        return vars(self) | {
+        fields = {name: value for name, value in vars(self).items() if name not in ("stats", "sampling_mask")}
+        return fields | {
             "token_ids": list(self.token_ids),
             "cumulative_logprob": total if total is None or math.isfinite(total) else JSON_FLOOR,
             "logprobs": _positions_json(self.logprobs),

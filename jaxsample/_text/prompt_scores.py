@@ -62,6 +62,11 @@ class PromptScores:
             if not self._missing:
                 self.candidates = np.concatenate(self._chunks)
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether all the scores that were asked for are in."""
+        return not (self._request.params._scores_prompt and self._missing)
+
     def check_complete(self) -> None:
         """Refuses to go on while scores that were asked for are missing."""
         params = self._request.params

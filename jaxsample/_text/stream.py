@@ -16,6 +16,7 @@ from jaxsample._text.grammar import Grammar
 from jaxsample._text.logprobs import Scores, read_scores
 from jaxsample._text.outputs import CompletionOutput, RequestOutput
 from jaxsample._text.prompt_scores import PromptScores
+from jaxsample._text.stats import StatsRow, TokenStats, read_stats
 from jaxsample._text.tokenizer import backend_of
 from jaxsample._tokens import PAD, token_array
 
@@ -86,7 +87,9 @@ class RequestStream:
         """Whether one output has ended, so that its row or slot can be released."""
         return self._completion(index).finish_reason is not None
 
-    def push(self, token_ids: Any, logprobs: Any = None, *, index: int = 0) -> RequestOutput | None:
+    def push(
+        self, token_ids: Any, logprobs: Any = None, *, index: int = 0, stats: StatsRow | None = None
+    ) -> RequestOutput | None:
         """Appends one step's tokens to an output. Those after its end are dropped.
 
         Args:
@@ -94,6 +97,7 @@ class RequestStream:
             logprobs: This row of the sampler's logprobs: `token_ids`, `values` and `ranks`, each
                 `[T, 1 + N]`, or `[1 + N]` for one id. Required if the request asked for logprobs.
             index: Which of the `n` outputs.
+            stats: This row of the sampler's `stats`, if the config asks for them.
 
         Returns:
             What `output_kind` and `stream_interval` say to send now, or None. CUMULATIVE and DELTA
@@ -105,15 +109,12 @@ class RequestStream:
         if completion.finish_reason or not tokens:
             return None
         self._prompt_scores.check_complete()
-        scores: Sequence[Scores | None] = [None] * len(tokens)
+        scores = None
         if (count := self.params.num_logprobs) is not None:
             scores = read_scores("logprobs", logprobs, padded, count, self._config.vocab_size)
-        for token, token_scores in zip(tokens, scores, strict=True):
-            completion.push(token, token_scores)
-            if completion.finish_reason:
-                self._running -= 1
-                break
-        return self._send([completion])
+        return append_tokens(
+            self, index, tokens, scores, None if stats is None else read_stats(stats, padded)
+        )
 
     def push_prompt_scores(self, logprobs: Any = None, candidates: Any = None) -> None:
         """Takes the next chunk from `score_prompt`. All chunks come before the first `push`.
@@ -185,3 +186,44 @@ class RequestStream:
             finished=self.finished,
             prompt_token_id_logprobs=self._prompt_scores.candidates if with_prompt_scores else None,
         )
+
+
+def append_tokens(
+    stream: RequestStream,
+    index: int,
+    tokens: list[int],
+    scores: Sequence[Scores] | None = None,
+    stats: Sequence[TokenStats] | None = None,
+) -> RequestOutput | None:
+    """`push` without its checks, for a caller whose tokens come straight from the sampler.
+
+    Args:
+        stream: A stream that has all its prompt scores.
+        index: An output that has not finished.
+        tokens: At least one id, and no -1.
+        scores: One entry for each token if the request asked for logprobs, and otherwise None.
+        stats: One entry for each token, or None.
+    """
+    completion = stream._completions[index]
+    for position, token in enumerate(tokens):
+        completion.push(token, scores[position] if scores else None, stats[position] if stats else None)
+        if completion.finish_reason:
+            stream._running -= 1
+            break
+    return stream._send([completion])
+
+
+def grammar_of(stream: RequestStream, index: int) -> Grammar | None:
+    """The grammar that an output follows. None if it has none, or has finished."""
+    completion = stream._completion(index)
+    return None if completion.finish_reason else completion.grammar
+
+
+def config_of(stream: RequestStream) -> SamplerConfig:
+    """The config that a stream was made with."""
+    return stream._config
+
+
+def lacks_prompt_scores(stream: RequestStream) -> bool:
+    """Whether a stream still waits for `push_prompt_scores`, and so can take no token yet."""
+    return not stream._prompt_scores.is_complete
