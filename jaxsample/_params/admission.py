@@ -216,7 +216,7 @@ def _replay(params: SamplingParams, room: int | None) -> dict[str, Any]:
     trace = FrozenList(trace[:room])
     return {
         "trace_decode_token_ids": trace,
-        "max_tokens": min(len(trace), params.max_tokens or len(trace)),
+        "max_tokens": len(trace[: params.max_tokens]),
         "min_tokens": 0,
         "ignore_eos": True,
         "stop": FrozenList(),

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.json_text import JsonObject, parse_json
 from jaxsample._params.validated import Validated, suggestion
 
 _MAX_BIAS = 100.0
+_Params = TypeVar("_Params", bound=Validated)
 
 # Keys about the prompt, the transport, the response's layout or the server.
 _PASSED_OVER = frozenset(
@@ -51,8 +52,8 @@ _GUIDED = {
 _TRANSLATED = (*_RENAMED, *_GUIDED, "response_format", "top_logprobs")
 
 
-def read(cls: type[Validated], body: JsonObject, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `cls` that a request asks for, on top of the model's `defaults`."""
+def read(cls: type[_Params], body: JsonObject, defaults: Mapping[str, Any]) -> _Params:
+    """The parameters that a request asks for, on top of the model's `defaults`."""
     document = parse_json(body, functools.partial(ParameterError, "body", ...))
     given = {key: value for key, value in document.items() if value is not None}
     _check_keys(cls, given)
@@ -68,7 +69,12 @@ def read(cls: type[Validated], body: JsonObject, defaults: Mapping[str, Any]) ->
     is_chat = "messages" in given
     if given.get("echo") is True and not is_chat:  # An echoed prompt comes with its logprobs.
         fields.setdefault("prompt_logprobs", fields["logprobs"])
-    return {**({"max_tokens": None} if is_chat else {}), **defaults, **fields}
+    try:
+        return cls(**{**({"max_tokens": None} if is_chat else {}), **defaults, **fields})
+    except ParameterError as error:
+        if error.parameter == "max_tokens" and "max_completion_tokens" in given:
+            raise ParameterError("max_completion_tokens", fields["max_tokens"], error.rule) from None
+        raise
 
 
 def clamp_biases(fields: dict[str, Any]) -> dict[str, Any]:

@@ -106,6 +106,9 @@ _ExtraArgs = Annotated[dict[Any, Any], AfterValidator(freeze), AfterValidator(_f
 TEMPERATURE_RULE = "must be a number in [0, 2]. Use 0 to always pick the likeliest token."
 _PENALTY_RULE = "must be a number in [-2, 2]. Use 0 for no penalty."
 _LOGPROBS_RULE = "must be an integer from 0, or -1 for all. Leave it out for none."
+_MAX_TOKENS_RULE = (
+    "must be an integer from 1, or 0 in a request that scores its prompt. Use None for no limit."
+)
 IDS_RULE = "must be a list of integer token ids. Tokenize text first."
 
 
@@ -165,7 +168,7 @@ class SamplingParams(Validated):
         "must be True or False. Leave it out to follow the config.", default=None
     )
 
-    max_tokens: Positive | None = field("must be an integer from 1. Use None for no limit.", default=16)
+    max_tokens: Count | None = field(_MAX_TOKENS_RULE, default=16)
     min_tokens: Count = field("must be an integer from 0 to max_tokens.", default=0)
     stop: Distinct[Word] = field("must be a non-empty string, or a list of them.", default=FrozenList())
     stop_token_ids: Distinct[Int] = field(IDS_RULE, default=FrozenList())
@@ -229,7 +232,7 @@ class SamplingParams(Validated):
             >>> SamplingParams.from_request({"model": "m", "top_k": "50", "seed": None})
             SamplingParams(top_k=50)
         """
-        return cls(**request_body.read(cls, body, default_fields(cls, generation_config)))
+        return request_body.read(cls, body, default_fields(cls, generation_config))
 
     @classmethod
     def from_vllm(cls, params: Any) -> Self:
@@ -280,6 +283,8 @@ class SamplingParams(Validated):
         return self.prompt_logprobs is not None or self.prompt_logprob_token_ids is not None
 
     def _check(self) -> None:
+        if self.max_tokens == 0 and not self._scores_prompt:
+            raise ParameterError("max_tokens", 0, _MAX_TOKENS_RULE)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             rule = f"is over max_tokens={self.max_tokens}. Raise max_tokens, or set it to None."
             raise ParameterError("min_tokens", self.min_tokens, rule)

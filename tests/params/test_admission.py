@@ -98,6 +98,13 @@ def test_without_the_prompt_the_token_limit_stays_open():
     assert admit(max_tokens=None, trace_decode_token_ids=[4, 5]).params.max_tokens == 2
 
 
+def test_a_request_may_ask_for_no_tokens_only_if_it_scores_its_prompt():
+    for scores in ({"prompt_logprobs": 0}, {"prompt_logprob_token_ids": [[4]]}):
+        assert resolve(SamplingParams(max_tokens=0, **scores), CONFIG, prompt_length=2).params.max_tokens == 0
+    with pytest.raises(ParameterError, match=r"^max_tokens=0 .* scores its prompt"):
+        SamplingParams(max_tokens=0, logprobs=1)
+
+
 def test_asking_to_watermark_a_greedy_request_warns():
     with pytest.warns(UserWarning, match="cannot mark"):
         assert (
