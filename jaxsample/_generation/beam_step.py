@@ -1,6 +1,5 @@
 """One step of a beam search, on the device."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +9,7 @@ from jaxsample import _logprobs
 from jaxsample._generation.model import Cache, Model
 from jaxsample._processors.grammar_mask import GrammarMask
 from jaxsample._processors.transform import Context
+from jaxsample._pytrees import jit_by_class
 from jaxsample._race.mesh import AxisNames, map_rows
 from jaxsample._race.row import Row, top_k
 from jaxsample._race.schedule import take
@@ -25,13 +25,12 @@ class Extensions(NamedTuple):
     total: Any
 
 
-@functools.partial(jax.jit, static_argnames="width")
 def repeat_row(cache: Cache, width: int) -> Cache:
     """A cache of one row as `width` equal rows."""
     return jax.tree.map(lambda leaf: jnp.repeat(leaf, width, axis=0), cache)
 
 
-@functools.partial(jax.jit, donate_argnums=1, static_argnames=("count", "vocab_size", "vocab_axis"))
+@jit_by_class(donate_argnums=[1], static_argnames=["count", "vocab_size", "vocab_axis"])
 def beam_step(
     model: Model,
     cache: Cache,

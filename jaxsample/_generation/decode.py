@@ -1,7 +1,6 @@
 """The decode loop's state: slots on the device, the model's cache, and the outputs that fill them."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from jaxsample._generation.model import Cache, Model
 from jaxsample._generation.prefill import padded
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.sampling import SamplingParams
+from jaxsample._pytrees import jit_by_class
 from jaxsample._race.draw import Result
 from jaxsample._race.status import Status
 from jaxsample._serving.state import admit, init_state, release
@@ -26,13 +26,13 @@ from jaxsample._tokens import PAD
 _step = jax.jit(step, donate_argnums=0)
 
 
-@functools.partial(jax.jit, donate_argnums=1)
+@jit_by_class(donate_argnums=[1])
 def _forward(model: Model, cache: Cache, tokens: Any, positions: Any) -> tuple[jax.Array, Cache]:
     logits, cache = model(cache, tokens, positions)
     return logits[:, 0] if tokens.shape[1] == 1 else logits, cache
 
 
-@functools.partial(jax.jit, donate_argnums=0)
+@jit_by_class(donate_argnums=[0])
 def _insert(cache: Cache, row: Cache, slot: Any) -> Cache:
     return jax.tree.map(lambda rows, one: jax.lax.dynamic_update_slice_in_dim(rows, one, slot, 0), cache, row)
 

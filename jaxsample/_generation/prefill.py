@@ -1,6 +1,5 @@
 """Reading a prompt into a cache of one row, chunk by chunk, and scoring it on the way."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from jaxsample._generation.model import Cache, Model
 from jaxsample._params.config import SamplerConfig
+from jaxsample._pytrees import jit_by_class
 from jaxsample._race.status import Status
 from jaxsample._sampler.prompt_scores import score_prompt
 from jaxsample._text.stream import RequestStream
@@ -43,8 +43,8 @@ def prefill(
         end = min(offset + width, count)
         tokens, positions = padded([ids[offset:end]], width), padded([range(offset, end)], width)
         is_scored = params._scores_prompt and end > start
-        logits, cache = _read(model, cache, tokens.clip(0), positions, is_scored)
-        if is_scored:
+        logits, cache = _read(model, cache, tokens.clip(0), positions, keep_logits=is_scored)
+        if logits is not None:
             first = max(start, offset)
             rows = (params.prompt_logprob_token_ids or [])[first - start : end - start]
             _score(
@@ -62,9 +62,9 @@ def padded(rows: Sequence[Sequence[int]], width: int) -> np.ndarray:
     return np.array([[*row, *[PAD] * (width - len(row))] for row in rows], np.int32)
 
 
-@functools.partial(jax.jit, donate_argnums=1, static_argnums=4)
+@jit_by_class(donate_argnums=[1], static_argnames=["keep_logits"])
 def _read(
-    model: Model, cache: Cache, tokens: Any, positions: Any, keep_logits: bool
+    model: Model, cache: Cache, tokens: Any, positions: Any, *, keep_logits: bool
 ) -> tuple[jax.Array | None, Cache]:
     """Logits that are not kept are never computed."""
     logits, cache = model(cache, tokens, positions)

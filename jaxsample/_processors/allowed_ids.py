@@ -2,7 +2,6 @@
 
 from typing import Any, Self
 
-import flax.struct
 import jax
 import jax.numpy as jnp
 
@@ -10,9 +9,10 @@ from jaxsample._params.admission import Request
 from jaxsample._params.config import SamplerConfig
 from jaxsample._processors import feature
 from jaxsample._processors.transform import Context, Transform
+from jaxsample._pytrees import pytree_dataclass
 
 
-@flax.struct.dataclass
+@pytree_dataclass
 class AllowedIds(Transform):
     """Sets every logit to -inf but those of some ids.
 

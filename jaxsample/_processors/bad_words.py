@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
-import flax.struct
 import jax
 import jax.numpy as jnp
 
@@ -11,10 +10,11 @@ from jaxsample._params.admission import Request
 from jaxsample._params.config import SamplerConfig
 from jaxsample._processors import feature
 from jaxsample._processors.transform import Context, Transform
+from jaxsample._pytrees import pytree_dataclass
 from jaxsample._tokens import PAD
 
 
-@flax.struct.dataclass
+@pytree_dataclass
 class BadWords(Transform):
     """Masks a sequence's last token when the output ends with all its others. Make one with `of`.
 

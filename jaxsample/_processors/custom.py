@@ -17,6 +17,7 @@ from jaxsample._processors import feature
 from jaxsample._processors.functions import as_transforms, refusal
 from jaxsample._processors.on_host import OnHost
 from jaxsample._processors.transform import Context, Transform, apply_if
+from jaxsample._pytrees import classes_in
 from jaxsample._race.row import Row
 from jaxsample._race.schedule import take
 from jaxsample._tokens import PAD, round_up_to_power_of_two
@@ -31,6 +32,7 @@ class _Kind:
 
     name: str
     structure: Any
+    classes: tuple[type, ...]
     shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[np.dtype, ...]
 
@@ -39,7 +41,7 @@ class _Kind:
 
     def holds(self, other: "_Kind") -> bool:
         """Whether another fits in this one's arrays, as `Scale(2)` does in those of `Scale(1.5)`."""
-        if (self.structure, self.shapes) != (other.structure, other.shapes):
+        if (self.structure, self.classes, self.shapes) != (other.structure, other.classes, other.shapes):
             return False
         return all(
             np.can_cast(its, own) or (its.kind == "i" and own.kind == "f")
@@ -71,7 +73,8 @@ def _split(transform: Transform) -> tuple[_Kind, list[np.ndarray]]:
     except (TypeError, ValueError, OverflowError) as error:
         rule = "has a field that no array can hold. Declare it with flax.struct.field(pytree_node=False)."
         raise refusal(name, rule) from error
-    return _Kind(name, structure, tuple(a.shape for a in arrays), tuple(a.dtype for a in arrays)), arrays
+    shapes, dtypes = tuple(a.shape for a in arrays), tuple(a.dtype for a in arrays)
+    return _Kind(name, structure, classes_in(transform), shapes, dtypes), arrays
 
 
 @flax.struct.dataclass

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import flax.struct
 import jax
 import jax.numpy as jnp
 
 from jaxsample._processors.transform import Context, Transform, number
+from jaxsample._pytrees import pytree_dataclass
 from jaxsample._race.arithmetic import flush, multiply, reciprocal
 from jaxsample._race.settings import HUGE, TINY, Settings
 from jaxsample._race.truncation import Truncation
@@ -22,7 +22,7 @@ def _keep(logits: jax.Array, context: Context, **filters: jax.Array) -> jax.Arra
     return jnp.where(settings.is_valid, jnp.where(is_healthy, kept, logits), jnp.nan)
 
 
-@flax.struct.dataclass
+@pytree_dataclass
 class Temperature(Transform):
     """Divides the logits by a scalar `temperature`. 0 keeps the first token alone, unscaled.
 
@@ -40,7 +40,7 @@ class Temperature(Transform):
         return jnp.where(temperature < TINY, _keep(logits, context, top_k=jnp.int32(1)), flush(scaled))
 
 
-@flax.struct.dataclass
+@pytree_dataclass
 class MinP(Transform):
     """Masks the tokens that are less than a scalar `min_p` times as likely as the first. 0 turns it off.
 
@@ -55,7 +55,7 @@ class MinP(Transform):
         return _keep(logits, context, min_p=number(self.min_p).clip(max=1))
 
 
-@flax.struct.dataclass
+@pytree_dataclass
 class TopK(Transform):
     """Keeps exactly a scalar `top_k` of tokens, the lower id first among ties. 0 turns it off.
 
@@ -70,7 +70,7 @@ class TopK(Transform):
         return _keep(logits, context, top_k=jnp.asarray(self.top_k, jnp.int32))
 
 
-@flax.struct.dataclass
+@pytree_dataclass
 class TopP(Transform):
     """Keeps the fewest first tokens that have a scalar share `top_p` of the mass. 1 turns it off.
 

@@ -2,7 +2,6 @@
 
 from typing import Any, Self
 
-import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,10 +9,11 @@ import numpy as np
 from jaxsample._params.admission import Request
 from jaxsample._params.config import SamplerConfig
 from jaxsample._processors.transform import Context, Transform, number
+from jaxsample._pytrees import pytree_dataclass
 from jaxsample._race.arithmetic import multiply
 
 
-@flax.struct.dataclass
+@pytree_dataclass
 class FrequencyPenalty(Transform):
     """Lowers a token's logit by `penalty` for each time that the output holds it.
 

@@ -6,13 +6,13 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxsample._params.errors import ParameterError
 from jaxsample._processors.transform import Context, Transform
+from jaxsample._pytrees import classes_in, pytree_dataclass, static_field
 from jaxsample._race.arithmetic import flush, widen
 
 Processor = Callable[..., Any]
@@ -56,6 +56,10 @@ class _Static:
     call: Processor = dataclasses.field(compare=False)
     identity: Any = dataclasses.field(repr=False)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # An identity holds addresses, which may be those of other objects after unpickling.
+        vars(self).update(call=state["call"], identity=_identity(state["call"]))
+
     def __call__(self, *args: Any) -> Any:
         return self.call(*args)
 
@@ -74,6 +78,8 @@ def _identity(value: Any) -> Any:
         return id(value), _identity(tuple(value.items() if isinstance(value, dict) else value))
     if isinstance(value, np.ndarray):
         return id(value), value.tobytes()
+    if isinstance(value, jax.tree_util.PyTreeDef):
+        return value, classes_in(value.unflatten([0] * value.num_leaves))
     try:
         hash(value)
     except TypeError:
@@ -119,13 +125,13 @@ def keep_nan(old: jax.Array, new: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(old), old, new)
 
 
-@flax.struct.dataclass
+@pytree_dataclass
 class Function(Transform):
     """A user's pure function of one whole row."""
 
     call: Processor
-    reads_prompt: bool = flax.struct.field(pytree_node=False)
-    name: str = flax.struct.field(pytree_node=False)
+    reads_prompt: bool = static_field()
+    name: str = static_field()
 
     def apply(self, logits: jax.Array, context: Context) -> jax.Array:
         histories = (context.prompt, context.output) if self.reads_prompt else (context.output,)
@@ -147,7 +153,7 @@ class Function(Transform):
         return keep_nan(logits, context.shard.part(flush(widen(jnp.asarray(result)))))
 
 
-@flax.struct.dataclass
+@pytree_dataclass
 class Chain(Transform):
     """Transforms, one after another."""
 

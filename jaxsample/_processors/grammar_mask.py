@@ -12,6 +12,7 @@ from jaxsample._params.admission import Request
 from jaxsample._params.config import SamplerConfig
 from jaxsample._processors.feature import Feature
 from jaxsample._processors.transform import Context, Transform
+from jaxsample._pytrees import pytree_dataclass
 
 _WORD = 32
 
@@ -27,7 +28,7 @@ def pack_ids(ids: Iterable[int], vocab_size: int) -> np.ndarray:
     return np.packbits(bits, bitorder="little").view("<i4")
 
 
-@flax.struct.dataclass
+@pytree_dataclass
 class GrammarMask(Transform):
     """Masks token `t` unless bit `t % 32` of word `t // 32` is set. Ids past the last word are masked.
 

@@ -2,7 +2,6 @@
 
 from typing import Any, Self
 
-import flax.struct
 import jax
 import numpy as np
 
@@ -10,9 +9,10 @@ from jaxsample._params.admission import Request
 from jaxsample._params.config import SamplerConfig
 from jaxsample._processors import feature
 from jaxsample._processors.transform import Context, Transform, number
+from jaxsample._pytrees import pytree_dataclass
 
 
-@flax.struct.dataclass
+@pytree_dataclass
 class LogitBias(Transform):
     """Adds a bias to the logits of some ids. A masked token stays masked.
 

@@ -2,7 +2,6 @@
 
 from typing import Any, Self
 
-import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,10 +11,11 @@ from jaxsample._params.config import SamplerConfig
 from jaxsample._params.errors import ParameterError
 from jaxsample._processors import feature
 from jaxsample._processors.transform import Context, Transform
+from jaxsample._pytrees import pytree_dataclass
 from jaxsample._tokens import PAD
 
 
-@flax.struct.dataclass
+@pytree_dataclass
 class MinTokens(Transform):
     """Masks the stop ids while the output has fewer than `min_tokens` tokens.
 

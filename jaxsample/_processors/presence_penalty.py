@@ -2,16 +2,16 @@
 
 from typing import Any, Self
 
-import flax.struct
 import jax
 import numpy as np
 
 from jaxsample._params.admission import Request
 from jaxsample._params.config import SamplerConfig
 from jaxsample._processors.transform import Context, Transform, number
+from jaxsample._pytrees import pytree_dataclass
 
 
-@flax.struct.dataclass
+@pytree_dataclass
 class PresencePenalty(Transform):
     """Lowers a token's logit by `penalty` if the output holds it, however often.
 

@@ -2,7 +2,6 @@
 
 from typing import Any, Self
 
-import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,11 +11,12 @@ from jaxsample._params.config import SamplerConfig
 from jaxsample._params.thinking import ThinkingMarkers
 from jaxsample._processors import feature
 from jaxsample._processors.transform import Context, Transform
+from jaxsample._pytrees import pytree_dataclass, static_field
 
 _FORCED_LOGIT = 1e9
 
 
-@flax.struct.dataclass
+@pytree_dataclass
 class ThinkingBudget(Transform):
     """Once `budget` tokens follow the last `start` with no `natural_end`, forces `forced_end` token by token.
 
@@ -34,7 +34,7 @@ class ThinkingBudget(Transform):
     """
 
     budget: Any
-    markers: ThinkingMarkers = flax.struct.field(pytree_node=False)
+    markers: ThinkingMarkers = static_field()
 
     field = pin = "thinking_token_budget"
 

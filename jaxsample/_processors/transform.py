@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxsample._params.errors import ParameterError
 from jaxsample._processors.feature import Feature
 from jaxsample._processors.history import History
+from jaxsample._pytrees import jit_by_class
 from jaxsample._race.arithmetic import flush
 from jaxsample._race.row import Row
 from jaxsample._race.schedule import CPU
@@ -89,7 +90,7 @@ class Transform(Feature):
         return _apply_alone(self, prompt, output, logits)
 
 
-@jax.jit
+@jit_by_class()
 def _apply_alone(
     transform: Transform, prompt: Tokens | None, output: Tokens | None, logits: jax.Array
 ) -> jax.Array:

@@ -87,9 +87,9 @@ def test_the_end_token_is_the_stop_reason_and_stays_only_on_request():
 
 def test_new_settings_and_prompts_reuse_the_one_compiled_step():
     search()
-    compiled = beam_step._cache_size()
+    compiled = beam_step.jitted._cache_size()
     search(prompt=[5] * 9, temperature=0.3, length_penalty=4, max_tokens=11)
-    assert beam_step._cache_size() == compiled
+    assert beam_step.jitted._cache_size() == compiled
 
 
 @pytest.mark.parametrize(("penalty", "longest"), [(1e308, True), (-1e308, False)])

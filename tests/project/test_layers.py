@@ -9,7 +9,7 @@ PACKAGE = Path(__file__).parents[2] / "jaxsample"
 
 # From the bottom up. A module may import from its own layer and from those before it.
 LAYERS = [
-    {"_params", "_tokens", "_extras"},
+    {"_params", "_tokens", "_extras", "_pytrees"},
     {"_race"},
     {"_processors", "_logprobs", "processors"},
     {"_sampler"},
