@@ -67,6 +67,12 @@ def one_row(params: SamplingParams, config: SamplerConfig, **admission: Any) -> 
     return request
 
 
+def check_pin(request: Request) -> None:
+    """Refuses a request that asks for more than its config's pin has. Without a pin, all is allowed."""
+    if request.config.pin is not False:
+        pack([request], request.config, pinned_shapes(request.config))
+
+
 def needs_key(request: Request) -> bool:
     params = request.params
     return params.temperature > 0 and params.seed is None and params.trace_decode_token_ids is None
