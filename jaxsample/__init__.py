@@ -1,6 +1,9 @@
 """An exact, fast and reproducible LLM token sampler for JAX."""
 
 from jaxsample import processors, reference
+from jaxsample._draw.draw import Logprobs, Result, draw
+from jaxsample._draw.keys import request_key
+from jaxsample._draw.status import Status
 from jaxsample._generation.beam_search import beam_search
 from jaxsample._generation.generate import generate
 from jaxsample._generation.model import Model
@@ -14,9 +17,6 @@ from jaxsample._params.thinking import ThinkingMarkers
 from jaxsample._params.watermark import WatermarkConfig
 from jaxsample._processors.functions import chain
 from jaxsample._processors.on_host import on_host
-from jaxsample._race.draw import Logprobs, Result, draw
-from jaxsample._race.keys import request_key
-from jaxsample._race.status import Status
 from jaxsample._sampler.batch import Batch
 from jaxsample._sampler.compile import compile_params
 from jaxsample._sampler.prompt_scores import score_prompt

@@ -7,14 +7,14 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 
+from jaxsample._draw.draw import Logprobs
+from jaxsample._draw.row import Row
+from jaxsample._draw.schedule import select
+from jaxsample._draw.truncation import HEAD, rank
 from jaxsample._params.admission import Request
 from jaxsample._params.config import SamplerConfig
 from jaxsample._processors import feature
 from jaxsample._processors.feature import Feature
-from jaxsample._race.draw import Logprobs
-from jaxsample._race.row import Row
-from jaxsample._race.schedule import select
-from jaxsample._race.truncation import HEAD, rank
 from jaxsample._tokens import PAD
 
 

@@ -11,11 +11,11 @@ import pytest
 
 import jaxsample as js
 from jaxsample import _self_test
-from jaxsample._race import schedule
+from jaxsample._draw import schedule
 from jaxsample._self_test import checks, speed
 from jaxsample._self_test.cases import Case, all_cases, made_up_logits
 from jaxsample.reference import _arithmetic, _noise, _race
-from tests.race.rows import SCHEDULES
+from tests.draw.rows import SCHEDULES
 
 GOLDEN = checks.golden()
 NAMES = [name for name in GOLDEN if name != "arithmetic"]
@@ -87,7 +87,7 @@ def test_the_bits_of_the_arithmetic_are_the_references_and_frozen():
     params = js.SamplingParams(temperature=0, repetition_penalty=1.3, frequency_penalty=0.7)
     batch = js.compile_params([params], js.SamplerConfig(vocab_size=2**16))
     (logits,) = js.reference.process(logits[None], batch, seen, seen)
-    depth = _race.Settings(temperature=0.7).depth(logits)
+    depth = _race.Filters(temperature=0.7).depth(logits)
     scores = depth + _arithmetic.log2(_noise.block_noise((1, 2))(np.arange(2**16)))
     arrays = scores, *np.int32(np.divmod(_arithmetic.mass(depth), 2**24)), logits
     assert [zlib.crc32(array.tobytes()) for array in arrays] == checks.checksums() == GOLDEN["arithmetic"]

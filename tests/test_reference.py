@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import jaxsample as js
-from jaxsample._race import schedule
+from jaxsample._draw import schedule
 from jaxsample._sampler.features import STAGES
 from jaxsample.reference import _request
 from tests import conformance
-from tests.race import rows
+from tests.draw import rows
 
 
 def probabilities(logits, temperature=1.0, min_p=0.0, top_k=0, top_p=1.0):

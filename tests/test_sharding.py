@@ -16,9 +16,9 @@ from jax import P
 from jax.sharding import AxisType, NamedSharding
 
 import jaxsample as js
-from jaxsample._race.schedule import ACCELERATOR, CPU, forced
+from jaxsample._draw.schedule import ACCELERATOR, CPU, forced
 from tests import collectives, two_processes
-from tests.race import rows
+from tests.draw import rows
 from tests.serving import traffic
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import jaxsample as js
-from jaxsample._race import schedule
+from jaxsample._draw import schedule
 
 CONFIG = js.SamplerConfig(vocab_size=398, max_model_len=16, vocab_axis="v", pin=set())
 PARAMS = [

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxsample import _logprobs
+from jaxsample._draw.mesh import AxisNames, map_rows
+from jaxsample._draw.row import Row, top_k
+from jaxsample._draw.schedule import take
+from jaxsample._draw.status import Status, fail
 from jaxsample._generation.model import Cache, Model
 from jaxsample._processors.grammar_mask import GrammarMask
 from jaxsample._processors.transform import Context
 from jaxsample._pytrees import jit_by_class
-from jaxsample._race.mesh import AxisNames, map_rows
-from jaxsample._race.row import Row, top_k
-from jaxsample._race.schedule import take
-from jaxsample._race.status import Status, fail
 from jaxsample._sampler.prompt_scores import check_width
 
 

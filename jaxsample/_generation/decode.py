@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsample._draw.draw import Result
+from jaxsample._draw.status import Status
 from jaxsample._generation.lookup import PromptLookup
 from jaxsample._generation.model import Cache, Model
 from jaxsample._generation.prefill import padded
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.sampling import SamplingParams
 from jaxsample._pytrees import jit_by_class
-from jaxsample._race.draw import Result
-from jaxsample._race.status import Status
 from jaxsample._serving.state import admit, init_state, release
 from jaxsample._serving.step import step
 from jaxsample._text.masks import grammar_mask

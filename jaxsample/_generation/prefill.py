@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsample._draw.status import Status
 from jaxsample._generation.model import Cache, Model
 from jaxsample._params.config import SamplerConfig
 from jaxsample._pytrees import jit_by_class
-from jaxsample._race.status import Status
 from jaxsample._sampler.prompt_scores import score_prompt
 from jaxsample._text.stream import RequestStream
 from jaxsample._tokens import PAD, round_up_to_power_of_two

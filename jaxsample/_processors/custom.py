@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsample._draw.row import Row
+from jaxsample._draw.schedule import take
 from jaxsample._params.admission import Request
 from jaxsample._params.config import SamplerConfig
 from jaxsample._processors import feature
@@ -18,8 +20,6 @@ from jaxsample._processors.functions import as_transforms, refusal
 from jaxsample._processors.on_host import OnHost
 from jaxsample._processors.transform import Context, Transform, apply_if
 from jaxsample._pytrees import classes_in
-from jaxsample._race.row import Row
-from jaxsample._race.schedule import take
 from jaxsample._tokens import PAD, round_up_to_power_of_two
 
 _SHORTEST_LIST = 4

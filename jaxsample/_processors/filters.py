@@ -5,17 +5,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxsample._draw.arithmetic import flush, multiply, reciprocal
+from jaxsample._draw.filters import HUGE, TINY, Filters
+from jaxsample._draw.truncation import Truncation
 from jaxsample._processors.transform import Context, Transform, number
 from jaxsample._pytrees import pytree_dataclass
-from jaxsample._race.arithmetic import flush, multiply, reciprocal
-from jaxsample._race.settings import HUGE, TINY, Settings
-from jaxsample._race.truncation import Truncation
 
 
 def _keep(logits: jax.Array, context: Context, **filters: jax.Array) -> jax.Array:
     """The logits that a filter keeps. A bad row passes unchanged, and a bad setting makes the row NaN."""
     row = context.row.with_logits(logits)
-    settings = Settings.of(context.shard.vocab_size, jnp.float32(1), **filters)
+    settings = Filters.of(context.shard.vocab_size, jnp.float32(1), **filters)
     truncation = Truncation(settings, row.first)
     is_healthy = jnp.isfinite(truncation.first.logit)
     kept = truncation.kept(row.only_if(is_healthy)).logit

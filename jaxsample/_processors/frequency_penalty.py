@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsample._draw.arithmetic import multiply
 from jaxsample._params.admission import Request
 from jaxsample._params.config import SamplerConfig
 from jaxsample._processors.transform import Context, Transform, number
 from jaxsample._pytrees import pytree_dataclass
-from jaxsample._race.arithmetic import multiply
 
 
 @pytree_dataclass

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsample._draw.arithmetic import flush, widen
 from jaxsample._params.errors import ParameterError
 from jaxsample._processors.transform import Context, Transform
 from jaxsample._pytrees import classes_in, pytree_dataclass, static_field
-from jaxsample._race.arithmetic import flush, widen
 
 Processor = Callable[..., Any]
 

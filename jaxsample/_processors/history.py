@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsample._race.varying import vary_like
+from jaxsample._draw.manual_axes import vary_like
 from jaxsample._tokens import PAD, Tokens
 
 T = TypeVar("T")

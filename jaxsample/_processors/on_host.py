@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsample._draw.arithmetic import flush
 from jaxsample._processors.functions import Processor, keep_nan, reads_prompt
 from jaxsample._processors.transform import Context, Transform
-from jaxsample._race.arithmetic import flush
 from jaxsample._tokens import PAD, Tokens
 
 # The device knows a function by a number, and cannot say when it is done with it. So we keep the functions

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsample._draw.manual_axes import vary_like
 from jaxsample._params.admission import Request
 from jaxsample._params.config import SamplerConfig
 from jaxsample._processors import feature
 from jaxsample._processors.feature import Feature
 from jaxsample._processors.history import History
-from jaxsample._race.varying import vary_like
 
 _TILE = 32
 

@@ -8,14 +8,14 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from jaxsample._draw.arithmetic import flush
+from jaxsample._draw.row import Row
+from jaxsample._draw.schedule import CPU
+from jaxsample._draw.shard import Shard
 from jaxsample._params.errors import ParameterError
 from jaxsample._processors.feature import Feature
 from jaxsample._processors.history import History
 from jaxsample._pytrees import jit_by_class
-from jaxsample._race.arithmetic import flush
-from jaxsample._race.row import Row
-from jaxsample._race.schedule import CPU
-from jaxsample._race.shard import Shard
 from jaxsample._tokens import PAD, Tokens
 
 

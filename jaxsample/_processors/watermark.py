@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsample._draw.arithmetic import log2
+from jaxsample._draw.noise import Noise
+from jaxsample._draw.watermark_noise import WatermarkNoise
 from jaxsample._params.admission import Request
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.watermark import WatermarkConfig
 from jaxsample._processors.feature import Feature
 from jaxsample._processors.transform import Context, number
-from jaxsample._race.arithmetic import log2
-from jaxsample._race.noise import Noise
-from jaxsample._race.watermark_noise import WatermarkNoise
 
 
 @flax.struct.dataclass

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxsample._draw.inputs import as_array, per_row
+from jaxsample._draw.keys import step_key, typed_key
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.errors import ParameterError
-from jaxsample._race.inputs import as_array, per_row
-from jaxsample._race.keys import step_key, typed_key
 
 
 class Streams(NamedTuple):

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsample._draw.keys import Tag, derive, key_words, seed_words
+from jaxsample._draw.watermark_noise import secret_words
 from jaxsample._params.admission import Request, resolve
 from jaxsample._params.config import SamplerConfig, check_config
 from jaxsample._params.errors import ParameterError
@@ -15,8 +17,6 @@ from jaxsample._params.sampling import SamplingParams
 from jaxsample._processors.custom import CustomProcessors
 from jaxsample._processors.feature import Feature, blank
 from jaxsample._processors.watermark import Watermark
-from jaxsample._race.keys import Tag, derive, key_words, seed_words
-from jaxsample._race.watermark_noise import secret_words
 from jaxsample._sampler.batch import Batch, Column, Streams
 from jaxsample._sampler.features import FEATURES, pinned_shapes
 from jaxsample._tokens import round_up_to_power_of_two

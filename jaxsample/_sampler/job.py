@@ -9,18 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsample._draw.filters import Filters
+from jaxsample._draw.inputs import checked_logits, per_row
+from jaxsample._draw.mesh import full_width, map_rows, replicate
+from jaxsample._draw.row import Row
+from jaxsample._draw.schedule import take
+from jaxsample._draw.status import Status, fail
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.errors import ParameterError
 from jaxsample._processors.feature import Feature
 from jaxsample._processors.grammar_mask import mask_words
 from jaxsample._processors.history import History
 from jaxsample._processors.transform import Context
-from jaxsample._race.inputs import checked_logits, per_row
-from jaxsample._race.mesh import full_width, map_rows, replicate
-from jaxsample._race.row import Row
-from jaxsample._race.schedule import take
-from jaxsample._race.settings import Settings
-from jaxsample._race.status import Status, fail
 from jaxsample._sampler.batch import Batch, Streams
 from jaxsample._tokens import PAD, Tokens
 
@@ -74,7 +74,7 @@ class Job:
     slot: jax.Array
     context: Context
     status: jax.Array
-    settings: Settings
+    settings: Filters
     grammar_mask: jax.Array | None
     uniform: jax.Array | None
     draft: jax.Array | None
@@ -115,7 +115,7 @@ def map_jobs(
     call = _checked(checked_logits(logits, config.vocab_axis), requests, call)
     positions = 1 if call.drafts is None else call.drafts.shape[1] + 1
     batch = requests.batch
-    tables = (requests, Settings.of(config.vocab_size, **batch._settings()))
+    tables = (requests, Filters.of(config.vocab_size, **batch._settings()))
 
     def run(row: Row, index: jax.Array, by_row: Any, shared: Any) -> Any:
         shared, probs = (shared, None) if draft_probs is None else shared

@@ -7,21 +7,21 @@ import jax
 import jax.numpy as jnp
 
 from jaxsample import _logprobs
+from jaxsample._draw import inverse_cdf, race
+from jaxsample._draw.draw import Logprobs, Result
+from jaxsample._draw.keys import step_key
+from jaxsample._draw.noise import BlockNoise, Noise
+from jaxsample._draw.row import Row
+from jaxsample._draw.schedule import take
+from jaxsample._draw.status import Status, check_top, fail
+from jaxsample._draw.truncation import Truncation
+from jaxsample._draw.vllm_noise import VllmNoise
 from jaxsample._logprobs import ListedLogprobs, TopLogprobs
 from jaxsample._params.errors import ParameterError
 from jaxsample._processors.grammar_mask import GrammarMask, NeedsMask
 from jaxsample._processors.trace_replay import TraceReplay
 from jaxsample._processors.transform import apply_if
 from jaxsample._processors.watermark import Watermark, marked_noise
-from jaxsample._race import inverse_cdf, race
-from jaxsample._race.draw import Logprobs, Result
-from jaxsample._race.keys import step_key
-from jaxsample._race.noise import BlockNoise, Noise
-from jaxsample._race.row import Row
-from jaxsample._race.schedule import take
-from jaxsample._race.status import Status, check_top, fail
-from jaxsample._race.truncation import Truncation
-from jaxsample._race.vllm_noise import VllmNoise
 from jaxsample._sampler.features import STAGES
 from jaxsample._sampler.job import Job
 

@@ -10,14 +10,14 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxsample import _logprobs
+from jaxsample._draw.draw import Logprobs
+from jaxsample._draw.inputs import as_array, checked_logits
+from jaxsample._draw.mesh import full_width, map_rows, replicate
+from jaxsample._draw.row import Row
+from jaxsample._draw.schedule import select, take
+from jaxsample._draw.status import Status, check_top, fail
 from jaxsample._params.config import SamplerConfig, check_config
 from jaxsample._params.errors import ParameterError
-from jaxsample._race.draw import Logprobs
-from jaxsample._race.inputs import as_array, checked_logits
-from jaxsample._race.mesh import full_width, map_rows, replicate
-from jaxsample._race.row import Row
-from jaxsample._race.schedule import select, take
-from jaxsample._race.status import Status, check_top, fail
 from jaxsample._tokens import PAD
 
 

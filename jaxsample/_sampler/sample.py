@@ -5,9 +5,9 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
+from jaxsample._draw.draw import Result
+from jaxsample._draw.inputs import as_array
 from jaxsample._params.errors import ParameterError
-from jaxsample._race.draw import Result
-from jaxsample._race.inputs import as_array
 from jaxsample._sampler.batch import Batch
 from jaxsample._sampler.job import Call, Requests, map_jobs
 from jaxsample._sampler.pipeline import process_row, sample_row

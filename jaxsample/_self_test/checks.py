@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxsample as js
-from jaxsample._race.noise import BlockNoise
-from jaxsample._race.settings import Settings, mass
-from jaxsample._race.shard import BLOCK
+from jaxsample._draw.filters import Filters, mass
+from jaxsample._draw.noise import BlockNoise
+from jaxsample._draw.shard import BLOCK
 from jaxsample._self_test.cases import Case, made_up_logits
 
 
@@ -46,7 +46,7 @@ def checksums() -> list[int]:
         seen = js.Tokens(ids // 3, jnp.int32(len(ids)))
         logits = js.processors.RepetitionPenalty(1.3)(seen, seen, logits)
         logits = js.processors.FrequencyPenalty(0.7)(seen, seen, logits)
-        depth = Settings.of(len(logits), jnp.float32(0.7)).depth(logits, logits.max())
+        depth = Filters.of(len(logits), jnp.float32(0.7)).depth(logits, logits.max())
         high, low = mass(depth)
         return depth + BlockNoise(key).log2(ids // BLOCK, ids % BLOCK), high, low, logits
 

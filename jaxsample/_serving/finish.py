@@ -3,10 +3,10 @@
 import jax
 import jax.numpy as jnp
 
+from jaxsample._draw.schedule import take
 from jaxsample._processors.history import History
 from jaxsample._processors.repetition_detection import RepetitionDetection
 from jaxsample._processors.stops import Stops
-from jaxsample._race.schedule import take
 from jaxsample._sampler.batch import Batch
 
 

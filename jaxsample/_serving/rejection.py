@@ -6,14 +6,14 @@ It works in ordinary floats. It keeps the target's distribution, but not a seed'
 import jax
 import jax.numpy as jnp
 
+from jaxsample._draw import race
+from jaxsample._draw.arithmetic import widen
+from jaxsample._draw.filters import Filters
+from jaxsample._draw.keys import Tag, derive, step_key, uniform
+from jaxsample._draw.noise import BlockNoise
+from jaxsample._draw.row import Row
+from jaxsample._draw.truncation import Truncation
 from jaxsample._processors.watermark import Watermark
-from jaxsample._race import race
-from jaxsample._race.arithmetic import widen
-from jaxsample._race.keys import Tag, derive, step_key, uniform
-from jaxsample._race.noise import BlockNoise
-from jaxsample._race.row import Row
-from jaxsample._race.settings import Settings
-from jaxsample._race.truncation import Truncation
 from jaxsample._sampler.job import Job
 from jaxsample._sampler.pipeline import draw_token
 
@@ -52,7 +52,7 @@ def accept_or_resample(job: Job, row: Row, truncation: Truncation) -> jax.Array:
         def resample(row: Row) -> jax.Array:
             lack = jnp.maximum(p - q, 0)
             row = row.with_logits(jnp.log(jnp.where(shard.sum(lack.sum()) > 0, lack, p)))
-            plain = Truncation(Settings.of(shard.vocab_size, jnp.float32(1)), row.first)
+            plain = Truncation(Filters.of(shard.vocab_size, jnp.float32(1)), row.first)
             return race.winner(row, plain, BlockNoise(derive(key, Tag.RECOVER)))
 
         # A draft that its own distribution rules out has no claim. So zeros are a safe "unknown".

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsample._draw.keys import key_words, typed_key
+from jaxsample._draw.mesh import replicate
 from jaxsample._params.config import SamplerConfig, check_config
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.sampling import SamplingParams
 from jaxsample._processors.history import History
-from jaxsample._race.keys import key_words, typed_key
-from jaxsample._race.mesh import replicate
 from jaxsample._sampler.batch import Batch
 from jaxsample._sampler.compile import missing_key, needs_key, one_row, pack, with_keys
 from jaxsample._sampler.features import pinned_shapes

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxsample._draw.draw import Result
+from jaxsample._draw.inputs import as_array, checked_logits, per_row
+from jaxsample._draw.mesh import replicate
+from jaxsample._draw.status import Status, fail
 from jaxsample._params.errors import ParameterError
-from jaxsample._race.draw import Result
-from jaxsample._race.inputs import as_array, checked_logits, per_row
-from jaxsample._race.mesh import replicate
-from jaxsample._race.status import Status, fail
 from jaxsample._sampler.job import Call, Requests
 from jaxsample._sampler.sample import call_of
 from jaxsample._serving.state import State, checked_state

@@ -8,11 +8,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxsample import _logprobs
+from jaxsample._draw.draw import Result
+from jaxsample._draw.inputs import as_array
+from jaxsample._draw.mesh import replicate
+from jaxsample._draw.status import Status, fail
 from jaxsample._params.errors import ParameterError
-from jaxsample._race.draw import Result
-from jaxsample._race.inputs import as_array
-from jaxsample._race.mesh import replicate
-from jaxsample._race.status import Status, fail
 from jaxsample._sampler.batch import Batch
 from jaxsample._sampler.job import Call, Job, Requests, map_jobs
 from jaxsample._sampler.pipeline import sample_row

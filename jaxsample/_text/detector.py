@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from pydantic import Field
 
+from jaxsample._draw.watermark_noise import WatermarkNoise, secret_words
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.fields import Bool, Float
 from jaxsample._params.validated import Validated, field, flag
 from jaxsample._params.watermark import WatermarkConfig
-from jaxsample._race.watermark_noise import WatermarkNoise, secret_words
 from jaxsample._text.tokenizer import Tokenizer, backend_of
 from jaxsample._tokens import PAD, token_array
 

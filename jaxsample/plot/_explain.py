@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxsample._draw.status import Status
 from jaxsample._generation.inputs import read_count
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._race.status import Status
 from jaxsample._text.detokenizer import Detokenizer
 from jaxsample._text.tokenizer import backend_of
 from jaxsample.plot._explanation import Candidate, Explanation, Method, Stage

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import TYPE_CHECKING, Literal
 
-from jaxsample._race.status import Status
+from jaxsample._draw.status import Status
 from jaxsample.plot._figures import Pictured
 from jaxsample.plot._labels import percent, table, token_label
 from jaxsample.plot._race_figure import race_figure

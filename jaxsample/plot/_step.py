@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxsample._draw.status import Status
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.sampling import SamplingParams
 from jaxsample._processors.functions import chain
 from jaxsample._processors.grammar_mask import mask_words
-from jaxsample._race.status import Status
 from jaxsample._sampler.compile import compile_params
 from jaxsample._tokens import Tokens, token_array
 from jaxsample.reference._arithmetic import Floats

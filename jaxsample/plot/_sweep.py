@@ -8,10 +8,10 @@ import numpy as np
 import scipy.special
 from jax.typing import ArrayLike
 
+from jaxsample._draw.status import Status
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._race.status import Status
 from jaxsample.plot._figures import BLUE, LITERAL, Pictured, new_figure
 from jaxsample.plot._labels import percent, table
 from jaxsample.plot._step import Snapshot, Step, check_params, run_step

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxsample._race.arithmetic import EXP2_SERIES, LOG2_SERIES, RECIPROCAL_BITS, SQRT_HALF_BITS
+from jaxsample._draw.arithmetic import EXP2_SERIES, LOG2_SERIES, RECIPROCAL_BITS, SQRT_HALF_BITS
 
 # A float32 array, or a float32 scalar.
 Floats = Any

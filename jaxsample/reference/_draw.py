@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsample._draw.draw import Result
+from jaxsample._draw.keys import Tag
+from jaxsample._draw.status import Status
 from jaxsample._params.config import MAX_VOCAB_SIZE
 from jaxsample._params.errors import ParameterError
-from jaxsample._race.draw import Result
-from jaxsample._race.keys import Tag
-from jaxsample._race.status import Status
 from jaxsample.reference._arithmetic import Floats, floats
 from jaxsample.reference._noise import Key, block_noise, derive, key_of
 from jaxsample.reference._race import Settings, status_of

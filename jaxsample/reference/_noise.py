@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxsample._race.keys import Tag
+from jaxsample._draw.keys import Tag
 from jaxsample.reference._arithmetic import Floats, exponential, log2, multiply
 
 Key = tuple[int, int]

@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
-from jaxsample._race.arithmetic import LOG2_E
-from jaxsample._race.status import Status
+from jaxsample._draw.arithmetic import LOG2_E
+from jaxsample._draw.status import Status
 from jaxsample.reference._arithmetic import Floats, floats, log2, mass, multiply, reciprocal
 from jaxsample.reference._noise import Noise
 

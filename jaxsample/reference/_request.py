@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxsample._draw.draw import Logprobs
+from jaxsample._draw.status import Status
 from jaxsample._params.errors import ParameterError
 from jaxsample._processors.grammar_mask import GrammarMask
-from jaxsample._race.draw import Logprobs
-from jaxsample._race.status import Status
 from jaxsample._sampler.batch import Batch
 from jaxsample._tokens import PAD
 from jaxsample.reference import _noise

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsample._draw.draw import Result
+from jaxsample._draw.status import Status
 from jaxsample._params.errors import ParameterError
-from jaxsample._race.draw import Result
-from jaxsample._race.status import Status
 from jaxsample._sampler.batch import Batch
 from jaxsample._tokens import Tokens
 from jaxsample.reference._arithmetic import Floats, floats

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsample import processors
+from jaxsample._draw.status import Status
 from jaxsample._processors import on_host
 from jaxsample._processors.custom import CustomProcessors
 from jaxsample._processors.functions import Function
-from jaxsample._race.status import Status
 from jaxsample._tokens import PAD
 from jaxsample.reference._arithmetic import Floats, floats, multiply, reciprocal
 from jaxsample.reference._history import History, ends_with, last_start

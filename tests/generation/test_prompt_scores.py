@@ -6,8 +6,8 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxsample as js
+from jaxsample._draw import schedule
 from jaxsample._generation import prefill
-from jaxsample._race import schedule
 from tests.generation.toy import Toy, speller, toy
 
 CONFIG = js.SamplerConfig(vocab_size=300)

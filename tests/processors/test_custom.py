@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import jaxsample as js
-from jaxsample._race import schedule
-from tests.race.rows import SCHEDULES
+from jaxsample._draw import schedule
+from tests.draw.rows import SCHEDULES
 
 CONFIG = js.SamplerConfig(vocab_size=3)
 ROW = [1.0, 2.0, 3.0]

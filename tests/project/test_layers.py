@@ -10,7 +10,7 @@ PACKAGE = Path(__file__).parents[2] / "jaxsample"
 # From the bottom up. A module may import from its own layer and from those before it.
 LAYERS = [
     {"_params", "_tokens", "_extras", "_pytrees"},
-    {"_race"},
+    {"_draw"},
     {"_processors", "_logprobs", "processors"},
     {"_sampler"},
     {"_serving", "reference"},
@@ -39,9 +39,9 @@ def imported_parts(source):
 
 def test_every_form_of_import_is_seen():
     source = (
-        "import jaxsample as js\nfrom jaxsample import demo\ndef f():\n  from jaxsample._race.row import Row"
+        "import jaxsample as js\nfrom jaxsample import demo\ndef f():\n  from jaxsample._draw.row import Row"
     )
-    assert list(imported_parts(source)) == ["__init__", "demo", "_race"]
+    assert list(imported_parts(source)) == ["__init__", "demo", "_draw"]
 
 
 @pytest.mark.parametrize("path", sorted(PACKAGE.rglob("*.py")), ids=lambda p: str(p.relative_to(PACKAGE)))

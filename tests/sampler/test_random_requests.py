@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jaxsample as js
-from jaxsample._race import schedule
-from tests.race import rows
+from jaxsample._draw import schedule
+from tests.draw import rows
 
 ROWS, TRIALS = 24, 8
 COMMON_IDS = 8  # Lists and histories take most of their ids from so few that they meet.

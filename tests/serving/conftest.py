@@ -1,6 +1,6 @@
 import pytest
 
-from jaxsample._race import schedule
+from jaxsample._draw import schedule
 from tests.serving import traffic
 
 

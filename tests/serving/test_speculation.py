@@ -10,8 +10,8 @@ import scipy.stats
 
 import jaxsample as js
 from jaxsample import SamplingParams, Status
-from jaxsample._race import schedule
-from jaxsample._race.keys import seed_words
+from jaxsample._draw import schedule
+from jaxsample._draw.keys import seed_words
 from tests.serving import traffic
 from tests.serving.traffic import Request
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import scipy.stats
 
+from jaxsample._draw.watermark_noise import secret_words
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.watermark import WatermarkConfig
-from jaxsample._race.watermark_noise import secret_words
 from jaxsample._text import detector
 from jaxsample._text.detector import WatermarkDetection, detect_watermark
 from tests import conformance

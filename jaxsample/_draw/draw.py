@@ -11,19 +11,19 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxsample._draw import inverse_cdf, race
+from jaxsample._draw.filters import Filters
+from jaxsample._draw.inputs import as_array, checked_logits, per_row
+from jaxsample._draw.keys import Tag, derive, key_words
+from jaxsample._draw.manual_axes import varying_axes
+from jaxsample._draw.mesh import AxisNames, as_axes, full_width, map_rows, mesh_of, replicate
+from jaxsample._draw.noise import BlockNoise
+from jaxsample._draw.row import Row
+from jaxsample._draw.schedule import take
+from jaxsample._draw.status import Status, check_top, fail
+from jaxsample._draw.truncation import Truncation
 from jaxsample._params.config import MAX_VOCAB_SIZE
 from jaxsample._params.errors import ParameterError
-from jaxsample._race import inverse_cdf, race
-from jaxsample._race.inputs import as_array, checked_logits, per_row
-from jaxsample._race.keys import Tag, derive, key_words
-from jaxsample._race.mesh import AxisNames, as_axes, full_width, map_rows, mesh_of, replicate
-from jaxsample._race.noise import BlockNoise
-from jaxsample._race.row import Row
-from jaxsample._race.schedule import take
-from jaxsample._race.settings import Settings
-from jaxsample._race.status import Status, check_top, fail
-from jaxsample._race.truncation import Truncation
-from jaxsample._race.varying import varying_axes
 
 
 @flax.struct.dataclass
@@ -126,7 +126,7 @@ def _draw(
     }
     uniforms = given.pop("uniforms", None)
     keys = None if key is None else _row_keys(replicate(key_words(key), logits), logits, vocab_axes)
-    rows = (keys, uniforms, Settings.of(vocab_size, **given))
+    rows = (keys, uniforms, Filters.of(vocab_size, **given))
     if not shape:
         logits, rows = jax.tree.map(lambda x: x[None], (logits, rows))
 

@@ -10,8 +10,8 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxsample._race.blocks import sum_blocks
-from jaxsample._race.shard import BLOCK, Shard
+from jaxsample._draw.blocks import sum_blocks
+from jaxsample._draw.shard import BLOCK, Shard
 
 Weight = tuple[jax.Array, jax.Array]
 

@@ -8,7 +8,7 @@ from jax import lax
 from jax.extend import core
 
 import jaxsample as js
-from jaxsample._race.arithmetic import flush, multiply
+from jaxsample._draw.arithmetic import flush, multiply
 
 EXEMPT_SCOPES = {"status", "logprobs", "filter"}
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxsample._draw.arithmetic import from_bits, log2, to_bits
+from jaxsample._draw.keys import unsigned
+from jaxsample._draw.shard import BLOCK
 from jaxsample._params.watermark import WatermarkConfig
-from jaxsample._race.arithmetic import from_bits, log2, to_bits
-from jaxsample._race.keys import unsigned
-from jaxsample._race.shard import BLOCK
 
 Words = tuple[jax.Array, ...]
 

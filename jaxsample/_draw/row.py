@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsample._race.arithmetic import flush, widen
-from jaxsample._race.blocks import block_maxima, read_blocks, read_rows
-from jaxsample._race.schedule import Schedule, select, take
-from jaxsample._race.shard import BLOCK, NO_ID, Shard
-from jaxsample._race.varying import vary_like
+from jaxsample._draw.arithmetic import flush, widen
+from jaxsample._draw.blocks import block_maxima, read_blocks, read_rows
+from jaxsample._draw.manual_axes import vary_like
+from jaxsample._draw.schedule import Schedule, select, take
+from jaxsample._draw.shard import BLOCK, NO_ID, Shard
 
 T = TypeVar("T")
 

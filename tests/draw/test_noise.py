@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxsample._race import keys, noise, vllm_noise, watermark_noise
+from jaxsample._draw import keys, noise, vllm_noise, watermark_noise
 from jaxsample.reference import _arithmetic, _noise
 from tests import conformance
 

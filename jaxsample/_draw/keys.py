@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxsample._draw.arithmetic import from_bits, to_bits
 from jaxsample._params.errors import ParameterError
-from jaxsample._race.arithmetic import from_bits, to_bits
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 

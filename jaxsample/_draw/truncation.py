@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsample._race import wide
-from jaxsample._race.arithmetic import flush, from_bits, to_bits
-from jaxsample._race.blocks import sum_blocks
-from jaxsample._race.row import Row, Token
-from jaxsample._race.schedule import select
-from jaxsample._race.settings import ALL_MASS, Settings, mass
-from jaxsample._race.shard import BLOCK
-from jaxsample._race.varying import vary_like
+from jaxsample._draw import wide
+from jaxsample._draw.arithmetic import flush, from_bits, to_bits
+from jaxsample._draw.blocks import sum_blocks
+from jaxsample._draw.filters import ALL_MASS, Filters, mass
+from jaxsample._draw.manual_axes import vary_like
+from jaxsample._draw.row import Row, Token
+from jaxsample._draw.schedule import select
+from jaxsample._draw.shard import BLOCK
 
 # A top-k up to this size is served from the head of the row. Any other is exact too, by another way.
 HEAD = 64
@@ -35,7 +35,7 @@ class Truncation:
         first: Its rank 0.
     """
 
-    settings: Settings
+    settings: Filters
     first: Token
 
     def depth(self, tokens: Token, end: Token = NO_END) -> jax.Array:

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsample._draw.mesh import AxisNames, full_width
 from jaxsample._params.config import MAX_VOCAB_SIZE
 from jaxsample._params.errors import ParameterError
-from jaxsample._race.mesh import AxisNames, full_width
 
 
 def as_array(name: str, value: Any) -> Any:

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsample._race.arithmetic import flush, widen
-from jaxsample._race.shard import BLOCK, Shard
+from jaxsample._draw.arithmetic import flush, widen
+from jaxsample._draw.shard import BLOCK, Shard
 
 _CPU_FOLD = 8
 _TPU_TILE_ROWS = 8

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
+from jaxsample._draw.blocks import block_maxima, read_rows
+from jaxsample._draw.manual_axes import vary, varying_axes
+from jaxsample._draw.row import Row, first_token
+from jaxsample._draw.schedule import Schedule, for_platform
+from jaxsample._draw.shard import Shard
 from jaxsample._params.errors import ParameterError
-from jaxsample._race.blocks import block_maxima, read_rows
-from jaxsample._race.row import Row, first_token
-from jaxsample._race.schedule import Schedule, for_platform
-from jaxsample._race.shard import Shard
-from jaxsample._race.varying import vary, varying_axes
 
 Axes = tuple[str, ...]
 AxisNames = str | Axes | None

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsample._race.noise import BlockNoise, Noise
-from jaxsample._race.row import Row, Token, lowest, top_k
-from jaxsample._race.schedule import select
-from jaxsample._race.shard import BLOCK, NO_ID
-from jaxsample._race.truncation import HEAD, NO_END, Truncation, rank
-from jaxsample._race.varying import vary_like
+from jaxsample._draw.manual_axes import vary_like
+from jaxsample._draw.noise import BlockNoise, Noise
+from jaxsample._draw.row import Row, Token, lowest, top_k
+from jaxsample._draw.schedule import select
+from jaxsample._draw.shard import BLOCK, NO_ID
+from jaxsample._draw.truncation import HEAD, NO_END, Truncation, rank
 
 
 class _Leader(NamedTuple):

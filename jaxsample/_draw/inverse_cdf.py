@@ -2,11 +2,11 @@
 
 import jax
 
-from jaxsample._race import wide
-from jaxsample._race.arithmetic import fixed_point, flush
-from jaxsample._race.row import Row
-from jaxsample._race.settings import ALL_MASS, mass
-from jaxsample._race.truncation import Truncation
+from jaxsample._draw import wide
+from jaxsample._draw.arithmetic import fixed_point, flush
+from jaxsample._draw.filters import ALL_MASS, mass
+from jaxsample._draw.row import Row
+from jaxsample._draw.truncation import Truncation
 
 
 def is_uniform(uniform: jax.Array) -> jax.Array:

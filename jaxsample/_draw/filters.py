@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsample._race import arithmetic
-from jaxsample._race.arithmetic import LOG2_E, SMALLEST_NORMAL, multiply
-from jaxsample._race.wide import Weight
+from jaxsample._draw import arithmetic
+from jaxsample._draw.arithmetic import LOG2_E, SMALLEST_NORMAL, multiply
+from jaxsample._draw.wide import Weight
 
 TINY = np.float32(2.0**-60)
 HUGE = np.float32(2.0**60)
@@ -18,7 +18,7 @@ ALL_MASS = 2**24
 
 
 @flax.struct.dataclass
-class Settings:
+class Filters:
     """One value for each row. A filter that no row can use is None, and adds nothing to the program.
 
     Attributes:

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsample._race.arithmetic import exponential, log2
-from jaxsample._race.keys import rotate, unsigned
-from jaxsample._race.shard import BLOCK
+from jaxsample._draw.arithmetic import exponential, log2
+from jaxsample._draw.keys import rotate, unsigned
+from jaxsample._draw.shard import BLOCK
 
 
 def murmur3(*words: jax.Array) -> jax.Array:

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import jaxsample as js
-from jaxsample._race import schedule
+from jaxsample._draw import schedule
 from jaxsample.reference import _arithmetic, _race
-from tests.race import rows
+from tests.draw import rows
 
 INF = np.inf
 OFF = {"temperature": np.float32(1), "top_k": np.int32(0), "top_p": np.float32(1), "min_p": np.float32(0)}
@@ -90,7 +90,7 @@ def test_a_winner_at_the_very_border_of_a_filter(size):
         rank = order.tolist().index(winners[index])
         is_kept[index] |= rank == 0
         if index % 8 < 6:
-            masses = _arithmetic.mass(_race.Settings().depth(row[order]))
+            masses = _arithmetic.mass(_race.Filters().depth(row[order]))
             share = int(masses[:rank].sum()) * 2**24 // int(masses.sum())
             given["top_p"][index] = (share + 1 + is_kept[index]) / 2**24
         else:

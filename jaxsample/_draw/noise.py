@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsample._race.arithmetic import exponential, log2, multiply, to_bits
-from jaxsample._race.keys import Tag, threefry
-from jaxsample._race.shard import BLOCK
+from jaxsample._draw.arithmetic import exponential, log2, multiply, to_bits
+from jaxsample._draw.keys import Tag, threefry
+from jaxsample._draw.shard import BLOCK
 
 
 class Noise(Protocol):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxsample._race import schedule
+from jaxsample._draw import schedule
 
 SCHEDULES = {"cpu": schedule.CPU, "accelerator": schedule.ACCELERATOR}
 

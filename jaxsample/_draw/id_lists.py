@@ -1,0 +1,95 @@
+"""A list of token ids for each row, read where it lies."""
+
+from typing import NamedTuple, Self
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+
+from jaxsample._tokens import PAD, Tokens
+
+
+class Segment(NamedTuple):
+    """For each row `r`, the ids `table[index[r], : length[r]]`.
+
+    Attributes:
+        table: int32 `[S, capacity]`, with a capacity of at least 1.
+        index: int32 `[R]`, in `[0, S)`.
+        length: int32 `[R]`, in `[0, capacity]`.
+    """
+
+    table: jax.Array
+    index: jax.Array  # type: ignore[assignment]
+    length: jax.Array
+
+
+@flax.struct.dataclass
+class IdLists:
+    """Each row's segments, end to end, such as its prompt, its output and its drafts.
+
+    Joining copies nothing, so a kernel pays for a history's length and not for its buffer's capacity. A list
+    may hold padding, which is any id outside the vocabulary.
+    """
+
+    segments: tuple[Segment, ...]
+
+    @classmethod
+    def of(cls, ids: jax.Array, length: jax.Array | None = None) -> Self:
+        """From ids `[R, n]`: all of each row, or its first `length` `[R]`."""
+        rows, capacity = ids.shape
+        length = jnp.full(rows, capacity, jnp.int32) if length is None else length
+        return cls.of_tokens(Tokens(ids, length), jnp.arange(rows, dtype=jnp.int32))
+
+    @classmethod
+    def of_tokens(cls, tokens: Tokens, index: jax.Array) -> Self:
+        """Some rows `[R]` of token buffers `[S, capacity]`."""
+        table, capacity = tokens.ids.astype(jnp.int32), tokens.ids.shape[1]
+        length = tokens.length.at[index].get(mode="clip").astype(jnp.int32).clip(0, capacity)
+        return cls(
+            (Segment(table if capacity else jnp.full((len(table), 1), PAD, jnp.int32), index, length),)
+        )
+
+    def __add__(self, other: "IdLists") -> "IdLists":
+        return IdLists(self.segments + other.segments)
+
+    @property
+    def length(self) -> jax.Array:
+        """int32 `[R]`."""
+        first, *others = self.segments
+        return sum((segment.length for segment in others), first.length)
+
+    @property
+    def capacity(self) -> int:
+        return sum(segment.table.shape[1] for segment in self.segments)
+
+    def at(self, places: jax.Array) -> jax.Array:
+        """The ids at some places `[R, ...]`, or `[1, ...]` for the same in each row. -1 outside a list."""
+        ids = jnp.int32(PAD)
+        for table, *per_row in self.segments:
+            index, length = (x.reshape(-1, *[1] * (places.ndim - 1)) for x in per_row)
+            found = table.at[index, places].get(mode="clip", wrap_negative_indices=False)
+            ids = jnp.where((places >= 0) & (places < length), found, ids)
+            places = places - length
+        return ids
+
+    def last(self, count: int) -> jax.Array:
+        """The last ids, `[R, count]`, padded on the left with -1."""
+        return self.at(self.length[:, None] + jnp.arange(-count, 0, dtype=jnp.int32)[None])
+
+    def scattered(self) -> jax.Array:
+        """All ids, `[R, capacity]`, with -1 after each segment's own. It is quicker than `tokens`."""
+        parts = [
+            jnp.where(
+                jnp.arange(table.shape[1], dtype=jnp.int32)[None] < length[:, None],
+                table.at[index].get(mode="clip"),
+                PAD,
+            )
+            for table, index, length in self.segments
+        ]
+        return jnp.concatenate(parts, axis=1)
+
+    def tokens(self) -> Tokens:
+        """The lists as one buffer, `[R, capacity]`."""
+        if len(self.segments) == 1:
+            return Tokens(self.scattered(), self.length)
+        return Tokens(self.at(jnp.arange(self.capacity, dtype=jnp.int32)[None]), self.length)

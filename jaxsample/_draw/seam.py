@@ -1,0 +1,149 @@
+"""What every implementation of the draw takes and gives: `draw(DrawInputs) -> DrawOutputs`.
+
+Arrays have the `R` rows of one device as their first axis. What a call does not need is None, and adds
+nothing to the program. docs/draw.md defines the token, so all implementations give the same one.
+"""
+
+import flax.struct
+import jax
+
+from jaxsample._draw.edits import EditedLogits
+from jaxsample._draw.filters import Filters
+
+
+@flax.struct.dataclass
+class Randomness:
+    """Where each row's noise comes from. At most one of the first three is set; none if all rows are greedy.
+
+    Attributes:
+        key: uint32 `[R, 2]`: the key of our own noise, `noise.BlockNoise`.
+        vllm_words: uint32 `[R, 3]`: the first three words that `vllm_noise.VllmNoise` hashes.
+        uniform: float32 `[R]`, in [0, 1]: the number for a draw by inverse CDF.
+        watermark_words: uint32 `[R, 6]`: the key and then the state of `watermark_noise.WatermarkNoise`.
+        is_marked: bool `[R]`: the rows that take the watermark's noise in place of the other.
+    """
+
+    key: jax.Array | None = None
+    vllm_words: jax.Array | None = None
+    uniform: jax.Array | None = None
+    watermark_words: jax.Array | None = None
+    is_marked: jax.Array | None = None
+
+
+@flax.struct.dataclass
+class RankingQuery:
+    """Asks for what logprobs are made of.
+
+    Attributes:
+        count: int32 `[R]`: how many first tokens a row wants, at most `max_count`; -1 if it wants nothing.
+        listed: int32 `[R, L]`, padded on the right with -1: ids to rank. A row that lists any has `count` 0.
+        max_count: The greatest `count`, at most the vocabulary's size. Static.
+        processed: Whether to rank the row that is drawn from: edited, with -inf where a filter cuts, at its
+            temperature. If not, the row is only masked, and the temperature is 1. Static.
+        normalize: Whether `Ranking.log_total` is needed. Static.
+    """
+
+    count: jax.Array
+    listed: jax.Array | None
+    max_count: int = flax.struct.field(pytree_node=False)
+    processed: bool = flax.struct.field(pytree_node=False)
+    normalize: bool = flax.struct.field(pytree_node=False)
+
+    @property
+    def num_columns(self) -> int:
+        """The width of a `Ranking`: the chosen token, then the first or the listed ones."""
+        return 1 + max(self.max_count, 0 if self.listed is None else self.listed.shape[1])
+
+
+@flax.struct.dataclass
+class Ranking:
+    """The answer to a `RankingQuery`.
+
+    The chosen token and listed ids have a column even at -inf, but first tokens do not. A spare column has id
+    -1, logit -inf and rank 0, as do all those of a row that failed or wants nothing. Its other fields are 0.
+
+    Attributes:
+        ids: int32 `[R, num_columns]`.
+        logits: float32 `[R, num_columns]`, not divided by the temperature.
+        ranks: int32 `[R, num_columns]`: each token's place from 1, by falling logit and then rising id.
+        top: float32 `[R]`: the greatest logit.
+        log_total: float32 `[R]`: `log(sum(exp((logits - top) / temperature)))` over the row, in ordinary
+            floats; 0 if the query does not `normalize`.
+    """
+
+    ids: jax.Array
+    logits: jax.Array
+    ranks: jax.Array
+    top: jax.Array
+    log_total: jax.Array
+
+
+@flax.struct.dataclass
+class Stats:
+    """The distribution that each token was drawn from: after all processors, the temperature and the filters.
+
+    A greedy row has logprob 0, entropy 0 and one kept id. A failed row has zeros, and ids of -1.
+
+    Attributes:
+        logprob: float32 `[...]`: the token's, in nats. A replayed token that is not kept has -inf.
+        entropy: float32 `[...]`, in nats.
+        num_kept: int32 `[...]`: how many tokens could have been drawn.
+        kept_ids: int32 `[..., max_kept]`: those tokens, likeliest first and padded with -1; None without
+            `max_kept`.
+    """
+
+    logprob: jax.Array
+    entropy: jax.Array
+    num_kept: jax.Array
+    kept_ids: jax.Array | None = None
+
+
+@flax.struct.dataclass
+class DrawInputs:
+    """All that one draw over a batch depends on.
+
+    Attributes:
+        logits: The rows. Columns from `vocab_size` on are padding, and may hold anything.
+        status: int32 `[R]`. A row that is not `OK` keeps its status, and its other inputs may hold anything
+            but an index out of range.
+        filters: The temperature and the filters, each `[R]`.
+        randomness: The source of the noise.
+        vocab_size: The number of ids. Static.
+        forced: int32 `[R]`: a token to report in place of the drawn one, or -1.
+        ranking: Asks for `DrawOutputs.ranking`.
+        with_stats: Asks for `DrawOutputs.stats`. Static.
+        max_kept: Asks for this many `Stats.kept_ids`. Static.
+        with_kept: Asks for `DrawOutputs.kept`. Static.
+    """
+
+    logits: EditedLogits
+    status: jax.Array
+    filters: Filters
+    randomness: Randomness
+    vocab_size: int = flax.struct.field(pytree_node=False)
+    forced: jax.Array | None = None
+    ranking: RankingQuery | None = None
+    with_stats: bool = flax.struct.field(pytree_node=False, default=False)
+    max_kept: int | None = flax.struct.field(pytree_node=False, default=None)
+    with_kept: bool = flax.struct.field(pytree_node=False, default=False)
+
+
+@flax.struct.dataclass
+class DrawOutputs:
+    """The tokens, and what the inputs asked for.
+
+    Attributes:
+        tokens: int32 `[R]`; 0 for a failed row. With no source of noise, each row's first token.
+        status: int32 `[R]`. A row that was `OK` becomes `INVALID_LOGITS` if it holds NaN or +inf, before the
+            mask or after the last edit, and otherwise `ALL_MASKED` if the edits leave only -inf.
+        ranking: For logprobs.
+        stats: Of the distribution.
+        kept: bool `[R, W]`: the tokens above -inf that the filters keep. A greedy row is not filtered, and a
+            failed row has none.
+    """
+
+    tokens: jax.Array
+    status: jax.Array
+    ranking: Ranking | None = None
+    stats: Stats | None = None
+    kept: jax.Array | None = None

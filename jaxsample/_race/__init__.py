@@ -1,1 +1,0 @@
-"""The draw: exact arithmetic, noise, truncation, schedules and sharding."""
