@@ -2,15 +2,18 @@
 
 import argparse
 import functools
+import os
+import reprlib
 import sys
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, BinaryIO, NoReturn
 
 from jaxsample._params.beam import BeamSearchParams
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.errors import ParameterError
+from jaxsample._params.internal import parse_field, parse_fields
 from jaxsample._params.json_text import parse_json
 from jaxsample._params.sampling import SamplingParams
+from jaxsample._text.one_line import one_line
 from jaxsample.demo.loading import DEFAULT_MODEL
 
 _MAX_TOKENS = 256
@@ -24,12 +27,12 @@ class UsageError(Exception):
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. See --help.")
+        raise UsageError(f"{one_line(message)}. See --help.")
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
     """Reads the flags. `params` and `config` come back as dicts, with the flags merged into `params`."""
-    parser = _Parser(prog="jaxsample", description="Generate text with a Llama model.", allow_abbrev=False)
+    parser = _Parser(prog="jaxsample", description="Generate text with a Llama or Qwen.", allow_abbrev=False)
     parser.add_argument("prompt", nargs="?", help="the user's message, or - to read it from standard input")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub name or a folder (%(default)s)")
     parser.add_argument("--raw", action="store_true", help="continue the prompt, with no chat template")
@@ -57,7 +60,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     flags, unknown = parser.parse_known_args(argv)
     if unknown:
         hint = "" if unknown[0].startswith("-") else ". Put the whole prompt in quotes"
-        parser.error(f"unrecognized argument {unknown[0]!r}{hint}")
+        parser.error(f"unrecognized argument {reprlib.repr(unknown[0])}{hint}")
     if flags.self_test:
         if len(argv) > 1:
             parser.error("--self-test takes no other arguments")
@@ -72,30 +75,43 @@ def parse(argv: list[str]) -> argparse.Namespace:
     flags.params |= {name: value for name, value in given.items() if value is not None}
     if "beam_width" in flags.params and (flags.drafts or flags.model_defaults):
         parser.error("a beam search takes neither --drafts nor --model-defaults")
+    if "version" in flags.params and "beam_width" in flags.params:
+        parser.error('--params has a "version", so it holds stored sampling parameters, not a beam search')
+    if "version" in flags.params and flags.model_defaults:
+        parser.error(
+            "--model-defaults has no unset field to fill, since --params holds stored parameters. "
+            'Remove the flag, or their "version"'
+        )
     return flags
 
 
-def request(fields: dict[str, Any], generation_config: Any = None) -> SamplingParams | BeamSearchParams:
+def request(
+    fields: dict[str, Any], generation_config: dict[str, Any] | None = None
+) -> SamplingParams | BeamSearchParams:
     """The request that `params` describes: a search, stored parameters or the body of an API request."""
-    if "version" in fields and generation_config is None:
+    if "version" in fields:
         return SamplingParams.from_json(fields)
     fields = {"max_tokens": _MAX_TOKENS} | fields
     if "beam_width" in fields:
-        return BeamSearchParams(**BeamSearchParams._parse_all(fields, strict=False))
+        return BeamSearchParams(**parse_fields(BeamSearchParams, fields, strict=False))
     return SamplingParams.from_request(fields, generation_config=generation_config)
 
 
 def config_changes(fields: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `SamplerConfig.clone` that `config` describes."""
-    return {name: SamplerConfig._parse(name, value) for name, value in fields.items()}
+    return {name: parse_field(SamplerConfig, name, value) for name, value in fields.items()}
 
 
 def prompt_text(prompt: str) -> str:
     """The prompt itself, or standard input for `-`."""
     if prompt != "-":
         return prompt
+    if sys.stdin is None:
+        raise ParameterError("prompt", "-", "needs standard input, which is closed. Give the text itself.")
     try:
         return _bounded("prompt", sys.stdin.buffer).decode("utf-8-sig")
+    except OSError as error:
+        raise ParameterError("prompt", "-", f"cannot be read: {error.strerror}. Check the input.") from None
     except UnicodeDecodeError:
         raise ParameterError("prompt", "-", "is not UTF-8 text. Save it as UTF-8.") from None
 
@@ -105,7 +121,7 @@ def _document(name: str, given: str | None) -> dict[str, Any]:
     text: str | bytes = "{}" if given is None else given
     if given and given.startswith("@"):
         try:
-            with Path(given[1:]).expanduser().open("rb") as file:
+            with open(os.path.expanduser(given[1:]), "rb") as file:
                 text = _bounded(name, file)
         except OSError as error:
             raise ParameterError(name, given, f"cannot be read: {error.strerror}. Check the path.") from None
@@ -113,7 +129,7 @@ def _document(name: str, given: str | None) -> dict[str, Any]:
     return {key: value for key, value in entries.items() if value is not None or "version" in entries}
 
 
-def _bounded(name: str, file: Any) -> bytes:
+def _bounded(name: str, file: BinaryIO) -> bytes:
     data = file.read(_MAX_INPUT_BYTES + 1)
     if len(data) > _MAX_INPUT_BYTES:
         raise ParameterError(name, ..., f"is over {_MAX_INPUT_BYTES >> 20} MiB, the limit. Shorten it.")

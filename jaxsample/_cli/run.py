@@ -13,6 +13,7 @@ from jaxsample._cli import flags as flags_module
 from jaxsample._cli.terminal import say, write, write_result
 from jaxsample._generation.beam_search import beam_search
 from jaxsample._generation.generate import generate
+from jaxsample._generation.inputs import encode_prompt
 from jaxsample._generation.model import Model
 from jaxsample._params.beam import BeamSearchParams
 from jaxsample._params.config import SamplerConfig
@@ -53,7 +54,7 @@ def _answer(flags: argparse.Namespace) -> int:
     config = model.sampler_config.clone(**changes)
     if not flags.raw:
         text = model.tokenizer.apply_chat_template([{"role": "user", "content": text}])
-    ids = model.tokenizer.encode(text, add_special_tokens=flags.raw)
+    ids = encode_prompt(model.tokenizer, text, config, add_special_tokens=None if flags.raw else False)
 
     streamed = as_ids = False
     if isinstance(params, BeamSearchParams):

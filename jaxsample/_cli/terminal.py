@@ -17,7 +17,8 @@ def write(text: str) -> None:
 
 def say(message: object) -> None:
     """Prints one line on standard error."""
-    print(f"jaxsample: {message}".translate(_CONTROLS), file=sys.stderr, flush=True)
+    if sys.stderr is not None:  # If it is closed, `print` would write to standard output.
+        print(f"jaxsample: {message}".translate(_CONTROLS), file=sys.stderr, flush=True)
 
 
 def write_result(result: RequestOutput, *, streamed: bool, as_ids: bool) -> None:

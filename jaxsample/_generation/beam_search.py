@@ -17,6 +17,7 @@ from jaxsample._params.admission import resolve
 from jaxsample._params.beam import BeamSearchParams
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.errors import ParameterError
+from jaxsample._params.internal import field_names
 from jaxsample._params.sampling import SamplingParams
 from jaxsample._processors.grammar_mask import pack_ids
 from jaxsample._text.grammar import Grammar, next_token_masks
@@ -94,7 +95,7 @@ def _as_request(params: BeamSearchParams, config: SamplerConfig) -> SamplingPara
     if params.allowed_token_ids is not None and params.structured_outputs:
         rule = "cannot be combined with structured_outputs in a search. Remove one of the two."
         raise ParameterError("allowed_token_ids", params.allowed_token_ids, rule)
-    shared = params._fields.keys() & SamplingParams._fields.keys()
+    shared = set(field_names(params)) & set(field_names(SamplingParams))
     return SamplingParams(**{name: getattr(params, name) for name in shared} | {"temperature": 0})
 
 
@@ -113,7 +114,7 @@ def _search(
     count = len(set(params.allowed_token_ids or ())) or min(2 * width, config.vocab_size)
     end_ids = np.array(() if params.ignore_eos else config.eos_token_ids, np.int32)
     grammar = None
-    if params.structured_outputs:
+    if params.structured_outputs and model.tokenizer is not None:
         grammar = Grammar(resolve(stream.params, config), prompt.ids, backend_of(model.tokenizer))
 
     def best(beams: list[_Beam]) -> list[_Beam]:

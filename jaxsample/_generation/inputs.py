@@ -1,7 +1,7 @@
 """Reading the arguments that `generate` and `beam_search` share."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,9 +11,13 @@ from jaxsample._params.errors import ParameterError
 from jaxsample._params.fields import plain
 from jaxsample._params.sampling import SamplingParams
 from jaxsample._text.stream import RequestStream
+from jaxsample._text.tokenizer import AnyTokenizer, backend_of, encode
 from jaxsample._tokens import token_array
 
 Prompts = str | Sequence[int] | Iterable[str | Sequence[int]]
+
+_COUNTED_AT_ONCE = 2**15  # Characters of a long text.
+_TOKENS_FROM_A_CUT = 64  # More than cutting a text in two adds to its count of tokens.
 
 
 class Prompt(NamedTuple):
@@ -51,7 +55,29 @@ def read_prompts(model: Model, prompts: Prompts) -> list[Prompt]:
     return [_read_prompt(model, prompt) for prompt in listed]
 
 
-def read_count(name: str, value: Any, lowest: int, highest: int) -> int:
+def encode_prompt(
+    tokenizer: AnyTokenizer, text: str, config: SamplerConfig, add_special_tokens: bool | None = None
+) -> list[int]:
+    """The ids of a prompt, as `Tokenizer.encode` gives them.
+
+    Tokenizing takes hundreds of bytes for each character. So a long text is first counted piece by piece, and
+    refused as soon as it is sure not to fit.
+    """
+    backend = backend_of(tokenizer)
+    at_least = 0
+    for end in range(_COUNTED_AT_ONCE, len(text), _COUNTED_AT_ONCE):
+        piece = encode(backend, text[end - _COUNTED_AT_ONCE : end], add_special_tokens=False)
+        at_least += len(piece) - _TOKENS_FROM_A_CUT
+        if at_least > config.max_model_len:
+            rule = (
+                f"has {len(text)} characters, which make more tokens than "
+                f"max_model_len={config.max_model_len}. Shorten the prompt, or raise that."
+            )
+            raise ParameterError("prompt_ids", ..., rule)
+    return encode(backend, text, add_special_tokens)
+
+
+def read_count(name: str, value: object, lowest: int, highest: int) -> int:
     """An integer argument, refused by `name` if it is out of range."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or not lowest <= value <= highest:
         raise ParameterError(name, value, f"must be an integer in [{lowest}, {highest}], or left out.")
@@ -71,13 +97,13 @@ def open_stream(
     )
 
 
-def _read_prompt(model: Model, prompt: Any) -> Prompt:
+def _read_prompt(model: Model, prompt: object) -> Prompt:
     if isinstance(prompt, str):
         if model.tokenizer is None:
             raise ParameterError(
                 "prompts", prompt, "is text, but the model has no tokenizer. Pass token ids."
             )
-        return Prompt(prompt, model.tokenizer.encode(prompt))
+        return Prompt(prompt, encode_prompt(model.tokenizer, prompt, model.sampler_config))
     if not isinstance(prompt, list | tuple | range) or not all(type(plain(i)) is int for i in prompt):
         rule = "is neither text nor a list of token ids. For a chat, use tokenizer.apply_chat_template."
         raise ParameterError("prompts", prompt, rule)

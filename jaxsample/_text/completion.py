@@ -1,23 +1,33 @@
 """One output of a request, token by token: when it stops, its text and its logprobs."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 from jaxsample._params.admission import Request
+from jaxsample._text.backend import Backend
 from jaxsample._text.detokenizer import Detokenizer
 from jaxsample._text.grammar import Grammar
-from jaxsample._text.logprobs import LogprobsRecorder, Scores
-from jaxsample._text.outputs import CompletionOutput, FinishReason
+from jaxsample._text.logprobs import LogprobsRecorder, ScoreLists
+from jaxsample._text.outputs import CompletionOutput, FinishReason, note_held_text
 from jaxsample._text.repetition import RepetitionDetector
-from jaxsample._text.stats import TokenStats, gather_mask, gather_stats
-from jaxsample._text.stop_strings import StopStrings
+from jaxsample._text.stats import StatsRecorder, TokenStats, check_like_earlier
+from jaxsample._text.stop_strings import StopIndex, StopStrings
 
 
 class Completion:
-    """The state of one of a request's `n` outputs."""
+    """The state of one of a request's `n` outputs.
+
+    `push` and `send` run for every row of every step, so what a request does not use costs them one test.
+    """
 
     def __init__(
-        self, index: int, request: Request, prompt_ids: Sequence[int], backend: Any, grammar: Grammar | None
+        self,
+        index: int,
+        request: Request,
+        prompt_ids: Sequence[int],
+        backend: "Backend | None",
+        grammar: Grammar | None,
+        stops: StopIndex | None,
     ) -> None:
         params = self._params = request.params
         self.grammar = grammar
@@ -25,66 +35,91 @@ class Completion:
         self._stop_reason: int | str | None = None
         self._index = index
         self._request = request
+        self._stop_ids = request.all_stop_token_ids
         room = request.config.max_model_len - len(prompt_ids)
-        self._max_tokens = min(params.max_tokens or room, room)
+        self._max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        self._interval = max(params.stream_interval or 1, request.config.stream_interval)
 
         self._token_ids: list[int] = []
         self._pieces: list[str] = []  # The text that has been released.
-        self._stats: list[TokenStats] = []
         self._sent_tokens = self._sent_pieces = 0
-        self._cumulative_logprob = 0.0
+        self._held_when_sent = 0  # How many characters of the tokens that were sent had been held back.
+        self._cumulative_logprob: float | None = None
+        self._stats: StatsRecorder | None = None
 
-        self._stop_strings = StopStrings(params)
+        self._stop_strings = StopStrings(stops, include=params.include_stop_str_in_output) if stops else None
         self._repetition = (
             RepetitionDetector(params.repetition_detection) if params.repetition_detection else None
         )
         self._detokenizer = self._logprobs = None
-        if params.detokenize:
-            skip, space = params.skip_special_tokens, params.spaces_between_special_tokens
-            self._detokenizer = Detokenizer(backend, prompt_ids, skip_special=skip, space_added=space)
+        if params.detokenize and backend is not None:
+            self._detokenizer = Detokenizer(
+                backend,
+                prompt_ids,
+                skip_special=params.skip_special_tokens,
+                space_added=params.spaces_between_special_tokens,
+                keep_first_space=grammar is not None,  # The grammar has counted that space.
+            )
         if params.num_logprobs is not None:
-            namer = Detokenizer(backend, prompt_ids) if params.detokenize else None
+            namer = Detokenizer(backend, prompt_ids) if params.detokenize and backend is not None else None
             self._logprobs = LogprobsRecorder(flat=params.flat_logprobs, detokenizer=namer)
+            self._cumulative_logprob = 0.0
 
-    def push(self, token: int, scores: Scores | None, stats: TokenStats | None) -> None:
+    def push(self, token: int, scores: ScoreLists | None, stats: TokenStats | None) -> None:
         """Appends a token to an output that has not finished."""
         if self.grammar and not self.grammar.advance(token):
             self.finish("error", self.grammar.error)
             return
         self._token_ids.append(token)
-        if stats:
-            self._stats.append(stats)
-        if self._logprobs and scores:
-            self._logprobs.append(scores)
-            self._cumulative_logprob += scores.values[0]
+        ending = None
+        if token in self._stop_ids or self._repetition or len(self._token_ids) >= self._max_tokens:
+            ending = self._ending(token)
+            text = self._text_of(token, stops=ending is not None and ending[0] == "stop")
+        else:
+            text = self._detokenizer.push(token) if self._detokenizer else ""
 
-        ending = self._ending(token)
-        text = self._text_of(token, stops=ending is not None and ending[0] == "stop")
-        released, stop = self._stop_strings.push(
-            text, may_stop=len(self._token_ids) > self._params.min_tokens
-        )
-        self._pieces.append(released)
-        if stop is not None:
-            self.finish("stop", stop)
-        elif ending:
+        if scores and self._logprobs:
+            self._logprobs.unbuilt.append((scores, len(text)))
+            self._cumulative_logprob += scores[1][0]  # type: ignore[operator]
+        if stats:
+            self._stats = self._stats or StatsRecorder(has_kept_ids=stats.kept_ids is not None)
+            self._stats.append(stats)
+        if self._stop_strings:
+            text, stop = self._stop_strings.push(text, len(self._token_ids) > self._params.min_tokens)
+            if stop is not None:
+                ending = "stop", stop
+        self._pieces.append(text)
+        if ending:
             self.finish(*ending)
+
+    def check_stats(self, stats: TokenStats | None) -> None:
+        """Refuses statistics unlike those of the earlier tokens, since there is one entry for each token."""
+        if self._token_ids:
+            check_like_earlier(stats, self._stats)
 
     def finish(self, reason: FinishReason, stop_reason: int | str | None) -> None:
         """Ends the output, and releases the text that was held back."""
         self.finish_reason, self._stop_reason = reason, stop_reason
-        self._pieces.append(self._stop_strings.held_text())
+        if self._stop_strings:
+            self._pieces.append(self._stop_strings.held_text())
 
-    def is_due(self, interval: int) -> bool:
-        """Whether a stream should send now: at the first token, every `interval` tokens, and at the end."""
-        unsent = len(self._token_ids) - self._sent_tokens
-        return self.finish_reason is not None or self._sent_tokens == 0 or unsent >= interval
+    def send(self, delta: bool) -> CompletionOutput | None:
+        """Everything so far, or with `delta` only what is new since the last call.
 
-    def send(self, *, delta: bool) -> CompletionOutput:
-        """Everything so far, or only what is new since the last call."""
-        output = self._since(self._sent_tokens, self._sent_pieces) if delta else self.so_far()
-        if not delta:
+        None unless it is time to send: at the first token, every `stream_interval` tokens, and at the end.
+        """
+        sent, count = self._sent_tokens, len(self._token_ids)
+        if sent and count - sent < self._interval and not self.finish_reason:
+            return None
+        if delta:
+            output = self._since(sent, self._sent_pieces)
+            if self._logprobs and self._stop_strings:
+                note_held_text(output, self._held_when_sent)
+                self._held_when_sent = self._stop_strings.held_length
+        else:
+            output = self._since(0, 0)
             self._pieces = [output.text]
-        self._sent_tokens, self._sent_pieces = len(self._token_ids), len(self._pieces)
+        self._sent_tokens, self._sent_pieces = count, len(self._pieces)
         return output
 
     def so_far(self) -> CompletionOutput:
@@ -92,26 +127,25 @@ class Completion:
         return self._since(0, 0)
 
     def _since(self, token: int, piece: int) -> CompletionOutput:
-        return CompletionOutput(
-            index=self._index,
-            text="".join(self._pieces[piece:]),
-            token_ids=self._token_ids[token:],
-            cumulative_logprob=self._cumulative_logprob if self._logprobs else None,
-            logprobs=self._logprobs.positions[token:] if self._logprobs else None,
-            finish_reason=self.finish_reason,
-            stop_reason=self._stop_reason,
-            stats=gather_stats(self._stats[token:]) if self._stats else None,
-            sampling_mask=gather_mask(self._stats[token:])
-            if self._stats and self._stats[0].kept_ids
-            else None,
+        output = CompletionOutput(
+            self._index,
+            "".join(self._pieces[piece:]),
+            self._token_ids[token:],
+            self._cumulative_logprob,
+            self._logprobs and functools.partial(self._logprobs.read, token, len(self._token_ids)),  # type: ignore[arg-type]
+            self.finish_reason,
+            self._stop_reason,
         )
+        if self._stats:
+            output.stats, output.sampling_mask = self._stats.since(token)
+        return output
 
     def _ending(self, token: int) -> tuple[FinishReason, int | str | None] | None:
         """How the output ends at its newest token, stop strings aside."""
         repeats = self._repetition is not None and self._repetition.push(token)
         if token == self._request.eos_token_id:
             return "stop", None
-        if token in self._request.all_stop_token_ids and token in self._params.stop_token_ids:
+        if token in self._stop_ids and token in self._params.stop_token_ids:
             return "stop", token
         if len(self._token_ids) >= self._max_tokens:
             return "length", None
@@ -122,7 +156,7 @@ class Completion:
     def _text_of(self, token: int, *, stops: bool) -> str:
         if self._detokenizer is None:
             return ""
-        if self.grammar and token in self.grammar.stop_ids:
+        if self.grammar and token in self._stop_ids:
             # Its own text would break the constraint, and a U+FFFD that the grammar took is a real one.
             return self._detokenizer.waiting_text() if stops else ""
         if stops and not self._params.include_stop_str_in_output:

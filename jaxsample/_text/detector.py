@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from jaxsample._params.errors import ParameterError
 from jaxsample._params.fields import Bool, Float
 from jaxsample._params.validated import Validated, field, flag
 from jaxsample._params.watermark import WatermarkConfig
-from jaxsample._text.tokenizer import Tokenizer, backend_of
+from jaxsample._text.tokenizer import AnyTokenizer, backend_of, encode
 from jaxsample._tokens import PAD, token_array
 
 _CHUNK = 1024  # Tokens are scored this many at a time, so one program serves texts of any length.
@@ -47,7 +47,7 @@ def detect_watermark(
     ids_or_text: Sequence[int] | str,
     watermark_config: WatermarkConfig,
     *,
-    tokenizer: Any = None,
+    tokenizer: AnyTokenizer | None = None,
     threshold: float = 0.01,
     deduplicate_contexts: bool = True,
 ) -> WatermarkDetection:
@@ -90,7 +90,7 @@ def detect_watermark(
     return WatermarkDetection(float(score), p_value, len(rows), p_value <= options.threshold)
 
 
-def _read_ids(ids_or_text: Sequence[int] | str, tokenizer: Any) -> np.ndarray:
+def _read_ids(ids_or_text: Sequence[int] | str, tokenizer: AnyTokenizer | None) -> np.ndarray:
     if not isinstance(ids_or_text, str):
         return token_array("ids_or_text", ids_or_text)
     if tokenizer is None:
@@ -98,7 +98,7 @@ def _read_ids(ids_or_text: Sequence[int] | str, tokenizer: Any) -> np.ndarray:
             "tokenizer", None, "is needed to read text. Pass the model's, or give token ids."
         )
     text = ids_or_text.removeprefix("\ufeff").replace("\r\n", "\n")  # What saving on Windows adds.
-    return np.array(Tokenizer(backend_of(tokenizer)).encode(text, add_special_tokens=False), np.int32)
+    return np.array(encode(backend_of(tokenizer), text, add_special_tokens=False), np.int32)
 
 
 def _score(key: np.ndarray, rows: np.ndarray) -> float:

@@ -1,11 +1,11 @@
 """Turning tokens into text one at a time, at a cost that does not grow with the output."""
 
-import functools
 import os
 from collections.abc import Sequence
-from typing import Any
 
-_REPLACEMENT = "\ufffd"
+from jaxsample._text.backend import Backend
+from jaxsample._text.vocabulary import REPLACEMENT, vocabulary_of
+
 _CHARACTER_TOKENS = 4  # A character has at most four bytes, so it spans at most four tokens.
 _PROMPT_TAIL = 64
 _MAX_WAITING = 64
@@ -14,43 +14,72 @@ _MAX_WAITING = 64
 class Detokenizer:
     """Decodes each token after a few earlier ones, since its text can depend on them.
 
+    Most tokens spell the same text after any whole character, and those are looked up instead.
+
     `tokenizers.DecodeStream` works the same way, but cannot look at a token without taking it, slows down
     over a run of skipped tokens, and repeats the text of a prompt that ends inside a character.
     """
 
     def __init__(
-        self, backend: Any, prompt_ids: Sequence[int], *, skip_special: bool = False, space_added: bool = True
+        self,
+        backend: Backend,
+        prompt_ids: Sequence[int],
+        *,
+        skip_special: bool = False,
+        space_added: bool = True,
+        keep_first_space: bool = False,
     ) -> None:
-        self._backend = backend
-        self._added = _added_tokens(backend)
+        """Starts after a prompt.
+
+        Args:
+            backend: The tokenizer.
+            prompt_ids: The tokens before the first one to be pushed.
+            skip_special: Whether special tokens have no text.
+            space_added: Whether a decoder may put a space between two added tokens.
+            keep_first_space: Whether to keep the space that some decoders strip from the start of a text,
+                which an output is if its prompt has no text.
+        """
+        self.vocabulary = vocabulary_of(backend)
+        self._added = self.vocabulary.added
+        self._fixed_texts = self.vocabulary.fixed_texts
         self._skip_special = skip_special
         self._space_added = space_added
         self._ids: list[int] = []  # The window: tokens whose text is out, then those that wait.
         self._waiting_from = 0
-        self._known = ""  # The part of the window's text that is out, or is the prompt's.
-        self._prime([token for token in prompt_ids[-_PROMPT_TAIL:] if self._has_text(token)])
+        # The part of the window's text that is out, or is the prompt's. None stands for all of it.
+        self._known: str | None = ""
+        context = [token for token in prompt_ids[-_PROMPT_TAIL:] if self._has_text(token)]
+        if keep_first_space and not context and self.vocabulary.ordinary_token is not None:
+            context = [self.vocabulary.ordinary_token]
+        self._prime(context)
 
     def push(self, token: int) -> str:
         """The text that `token` releases: nothing while a character is unfinished."""
+        if self._known is None and (fixed := self._fixed_texts[token]):
+            self._ids, self._waiting_from = [token], 1
+            return fixed
         if not self._has_text(token):
             return ""
         follows_added = bool(self._ids) and self._ids[-1] in self._added
+        self._known = self._known_text()
         self._ids.append(token)
         text = self._decode(self._ids)
-        if text.endswith(_REPLACEMENT):
+        if text.endswith(REPLACEMENT):
             return self._shorten(text) if len(self._ids) - self._waiting_from > _MAX_WAITING else ""
         released = self._beyond_known(text)
         self._ids = self._ids[self._waiting_from :]
-        self._waiting_from, self._known = len(self._ids), self._decode(self._ids)
+        self._waiting_from, self._known = len(self._ids), None
         if not self._space_added and follows_added and token in self._added:
             return self._added[token].content
         return released
 
     def peek(self, token: int) -> str:
         """The whole characters that `token` would end with, were it next."""
+        if self._known is None and (fixed := self._fixed_texts[token]):
+            return fixed
         if not self._has_text(token):
             return ""
-        return self._beyond_known(self._decode([*self._ids, token])).rpartition(_REPLACEMENT)[2]
+        return self._beyond_known(self._decode([*self._ids, token])).rpartition(REPLACEMENT)[2]
 
     def waiting_text(self) -> str:
         """What has not been released, since it ends in U+FFFD."""
@@ -61,9 +90,9 @@ class Detokenizer:
         for end in range(len(ids), max(len(ids) - _CHARACTER_TOKENS, 0), -1):
             for start in range(end - 1, max(end - 1 - _CHARACTER_TOKENS, -1), -1):
                 whole = self._decode(ids[start:end])
-                if _REPLACEMENT not in whole:
+                if REPLACEMENT not in whole:
                     self._ids, self._waiting_from = ids[start:], end - start
-                    self._known = whole + self._decode(self._ids)[len(whole) :]
+                    self._known = None if end == len(ids) else whole + self._decode(self._ids)[len(whole) :]
                     return
         self._ids = ids[-_CHARACTER_TOKENS:]
         self._known = self._decode(self._ids)
@@ -75,18 +104,19 @@ class Detokenizer:
         self._known = self._decode(self._ids)[:-1]
         return released
 
+    def _known_text(self) -> str:
+        return self._decode(self._ids) if self._known is None else self._known
+
     def _beyond_known(self, text: str) -> str:
-        return text[len(os.path.commonprefix([self._known, text])) :]  # noqa: RUF071
+        known = self._known_text()
+        if not text.startswith(known):
+            known = os.path.commonprefix([known, text])  # noqa: RUF071
+        return text[len(known) :]
 
     def _has_text(self, token: int) -> bool:
         if token in self._added:
             return not (self._skip_special and self._added[token].special)
-        return self._backend.id_to_token(token) is not None
+        return self.vocabulary.backend.id_to_token(token) is not None
 
     def _decode(self, ids: list[int]) -> str:
-        return self._backend.decode(ids, skip_special_tokens=False)
-
-
-@functools.lru_cache(maxsize=8)
-def _added_tokens(backend: Any) -> dict[int, Any]:
-    return backend.get_added_tokens_decoder()
+        return self.vocabulary.decode(ids)

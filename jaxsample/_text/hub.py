@@ -1,14 +1,17 @@
 """Finding a model's files, on disk or on the Hugging Face hub."""
 
+import errno
 import functools
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxsample._extras import import_extra
 from jaxsample._params.errors import ParameterError
+
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFBIG)
 
 
 def model_folder(name_or_folder: str | os.PathLike, patterns: Sequence[str]) -> Path:
@@ -37,8 +40,29 @@ def model_folder(name_or_folder: str | os.PathLike, patterns: Sequence[str]) -> 
     try:
         return Path(hub.snapshot_download(name, allow_patterns=list(patterns), tqdm_class=LateBar))
     except Exception as error:  # The hub's client has no base class for its network, name and access errors.
+        if fault := _disk_fault(error):
+            rule = f"could not be saved to disk: {fault}. Free some space, or set HF_HOME to another folder."
+            raise ParameterError("model", name, rule) from error
         rule = (
             f"is not a folder, and could not be fetched from the Hugging Face hub ({type(error).__name__}). "
             "Check the name and the connection, or run `hf auth login` for a private model."
         )
         raise ParameterError("model", name, rule) from error
+
+
+def read_file(path: Path, refusal: Callable[[str], ParameterError]) -> bytes:
+    """The bytes of one of a model's files. `refusal` makes the error for a rule."""
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise refusal(f"cannot be read: {error.strerror}. Check the file.") from None
+
+
+def _disk_fault(error: BaseException | None) -> str | None:
+    """The system's words for a failed write behind `error`. The hub's native code passes on only those."""
+    while error is not None:
+        for fault in map(os.strerror, _DISK_FAULTS):
+            if fault in str(error):
+                return fault
+        error = error.__cause__
+    return None

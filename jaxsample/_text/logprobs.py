@@ -1,13 +1,16 @@
-"""Logprobs as callers get them, in vLLM's shapes."""
+"""Logprobs as callers get them, in vLLM's shapes. They are built only when someone reads them."""
 
+import collections
 import dataclasses
+import threading
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self, overload
+from typing import Any, NamedTuple, Self, TypeAlias, overload
 
-import numpy as np
-
-from jaxsample._params.errors import ParameterError
 from jaxsample._text.detokenizer import Detokenizer
+from jaxsample._tokens import PAD
+
+# Outputs may be read on other threads than the one that decodes, and reading builds their logprobs.
+_BUILD_LOCK = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -29,6 +32,38 @@ class Logprob:
 Position = dict[int, Logprob]
 
 
+class TokenText(str):
+    """The `decoded_token` of a token whose text does not tell all that OpenAI's forms need.
+
+    Attributes:
+        own_bytes: The token's bytes, which may be part of a character.
+        width: How many characters the output's text grew by. A skipped special token adds none.
+    """
+
+    own_bytes: bytes
+    width: int
+
+
+def _token_text(text: str, own_bytes: bytes | None, width: int) -> str:
+    """`text` itself if it has these bytes and this width, and otherwise a `TokenText` that holds them."""
+    own_bytes = text.encode() if own_bytes is None else own_bytes
+    if width == len(text) and own_bytes == text.encode():
+        return text
+    detailed = TokenText(text)
+    detailed.own_bytes, detailed.width = own_bytes, width
+    return detailed
+
+
+def bytes_of(text: str) -> bytes:
+    """The own bytes of the token whose `decoded_token` is `text`."""
+    return text.own_bytes if isinstance(text, TokenText) else text.encode()
+
+
+def width_of(text: str) -> int:
+    """How many characters an output's text grew by at the token whose `decoded_token` is `text`."""
+    return text.width if isinstance(text, TokenText) else len(text)
+
+
 @dataclasses.dataclass
 class FlatLogprobs(Sequence[Position]):
     """The logprobs of many positions in parallel lists, which spares one object for each entry.
@@ -44,25 +79,52 @@ class FlatLogprobs(Sequence[Position]):
     decoded_tokens: list[str | None] = dataclasses.field(default_factory=list)
 
     def __len__(self) -> int:
-        return len(self.start_indices)
+        return self._source()[1]
 
     @overload
     def __getitem__(self, index: int) -> Position: ...
     @overload
     def __getitem__(self, index: slice) -> Self: ...
     def __getitem__(self, index: int | slice) -> Position | Self:
+        source, length = self._source()
         if not isinstance(index, slice):
-            return _position(*self._entries(index))
+            return _position(*source._entries(range(length)[index]))
         part = type(self)()
-        for position in range(len(self))[index]:
-            part._append(*self._entries(position))
+        for position in range(length)[index]:
+            part._append(*source._entries(position))
         return part
 
-    def _entries(self, position: int) -> tuple[list, list, list, list]:
+    def __getattr__(self, name: str) -> Any:
+        """Gives a view its own lists, when one of them is first read."""
+        if name not in self.__dataclass_fields__:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        source, length = self._source()
+        entries = source.end_indices[length - 1] if length else 0
+        for field in self.__dataclass_fields__:
+            vars(self).setdefault(field, vars(source)[field][: length if "indices" in field else entries])
+        vars(self).pop("_view", None)
+        return vars(self)[name]
+
+    def __getstate__(self) -> dict[str, list]:
+        return {field: getattr(self, field) for field in self.__dataclass_fields__}
+
+    def _source(self) -> tuple[Self, int]:
+        """The object whose lists hold these positions, and how many of its positions they are."""
+        return vars(self).get("_view") or (self, len(self.start_indices))
+
+    def _first(self, length: int) -> Self:
+        """A view of the first positions, which copies nothing until one of its lists is read."""
+        view = type(self).__new__(type(self))
+        vars(view)["_view"] = (self, length)
+        return view
+
+    def _entries(self, position: int) -> tuple[list[int], list[float], list[int], list[str | None]]:
         span = slice(self.start_indices[position], self.end_indices[position])
         return self.token_ids[span], self.logprobs[span], self.ranks[span], self.decoded_tokens[span]
 
-    def _append(self, token_ids: list, logprobs: list, ranks: list, texts: list) -> None:
+    def _append(
+        self, token_ids: list[int], logprobs: list[float], ranks: list[int], texts: Sequence[str | None]
+    ) -> None:
         self.start_indices.append(len(self.token_ids))
         self.token_ids += token_ids
         self.logprobs += logprobs
@@ -72,69 +134,70 @@ class FlatLogprobs(Sequence[Position]):
 
 
 class Scores(NamedTuple):
-    """One position of the device's result, without its fillers. The chosen token is first."""
+    """One position of the device's result. The chosen token is first, and an id of -1 is a filler."""
 
     token_ids: list[int]
     values: list[float]
     ranks: list[int]
 
 
+ScoreLists: TypeAlias = tuple[list[int], list[float], list[int]]
+"""`Scores`, or a plain tuple of the same lists, which is quicker to make."""
+
+
 class LogprobsRecorder:
-    """Collects positions in the container that a request asked for, adding each token's text."""
+    """Collects scores, and on demand turns them into the container that a request asked for.
 
-    def __init__(self, *, flat: bool, detokenizer: Detokenizer | None) -> None:
-        self.positions: Any = FlatLogprobs() if flat else []
-        self._detokenizer = detokenizer
-
-    def append(self, scores: Scores) -> None:
-        """Adds a scored position."""
-        texts: list[str | None] = [None] * len(scores.token_ids)
-        if self._detokenizer:
-            texts = [self._detokenizer.peek(token) for token in scores.token_ids]
-            self._detokenizer.push(scores.token_ids[0])
-        if isinstance(self.positions, FlatLogprobs):
-            self.positions._append(*scores, texts)
-        else:
-            self.positions.append(_position(*scores, texts))
-
-    def skip(self) -> None:
-        """Adds a position without scores."""
-        if isinstance(self.positions, FlatLogprobs):
-            self.positions._append([], [], [], [])
-        else:
-            self.positions.append(None)
-
-
-def read_scores(name: str, result: Any, tokens: Sequence[int], count: int, vocab_size: int) -> list[Scores]:
-    """Splits the device's result, `[len(tokens), 1 + N]`, into one entry for each token that is not -1.
-
-    Args:
-        name: The request's field that asked for it.
-        result: An object with `token_ids`, `values` and `ranks`.
-        tokens: The tokens that it scores.
-        count: How many columns were asked for after the chosen token's; -1 for all.
-        vocab_size: How many there are in all.
+    Attributes:
+        unbuilt: Where to append each position's scores, with how many characters its token added to the
+            text, or None for as many as the token has.
     """
-    if not hasattr(result, "ranks"):
-        rule = "was asked for, but no scores came with the tokens. Pass the sampler's logprobs for this row."
-        raise ParameterError(name, count, rule)
-    count = vocab_size if count == -1 else count
-    ids, values, ranks = (np.atleast_2d(array) for array in (result.token_ids, result.values, result.ranks))
-    fits = ids.ndim == 2 and len(ids) == len(tokens) and ids.shape[1] > min(count, vocab_size)
-    if not fits or not ids.shape == values.shape == ranks.shape:
-        rule = f"needs scores of shape [{len(tokens)}, {1 + count}], not {list(ids.shape)}. Pass one row's."
-        raise ParameterError(name, count, rule)
-    scores = []
-    for row, token in enumerate(tokens):
-        if token == -1:
-            continue
-        if ids[row, 0] != token:
-            rule = f"came with the scores of token {ids[row, 0]}, not {token}. Pass the same row of both."
-            raise ParameterError(name, count, rule)
-        columns = np.flatnonzero(ids[row, : 1 + count] >= 0)
-        scores.append(Scores(*(array[row, columns].tolist() for array in (ids, values, ranks))))
-    return scores
+
+    def __init__(self, *, flat: bool, detokenizer: Detokenizer | None, unscored: int = 0) -> None:
+        """Starts with `unscored` empty positions. Without a `detokenizer`, tokens get no text."""
+        self.unbuilt: collections.deque[tuple[ScoreLists, int | None]] = collections.deque()
+        self._detokenizer = detokenizer
+        self._built: FlatLogprobs | list[Any] = (
+            FlatLogprobs([0] * unscored, [0] * unscored) if flat else [None] * unscored
+        )
+
+    def read(self, start: int, end: int) -> Sequence[Position]:
+        """The positions from `start` up to `end`. Later ones do not change the result."""
+        with _BUILD_LOCK:
+            for _ in range(end - len(self._built)):
+                self._build(*self.unbuilt.popleft())
+            if start == 0 and isinstance(self._built, FlatLogprobs):
+                return self._built._first(end)
+            return self._built[start:end]
+
+    def _build(self, scores: ScoreLists, width: int | None) -> None:
+        token_ids, values, ranks = scores
+        if PAD in token_ids:
+            kept = [entry for entry in zip(*scores, strict=True) if entry[0] != PAD]
+            token_ids, values, ranks = map(list, zip(*kept, strict=True))
+        texts = _texts(self._detokenizer, token_ids, width) if self._detokenizer else [None] * len(token_ids)
+        if isinstance(self._built, FlatLogprobs):
+            self._built._append(token_ids, values, ranks, texts)
+        else:
+            self._built.append(_position(token_ids, values, ranks, texts))
 
 
-def _position(token_ids: list, logprobs: list, ranks: list, texts: list) -> Position:
+def _texts(detokenizer: Detokenizer, token_ids: list[int], width: int | None) -> Sequence[str | None]:
+    """The text of each candidate at one position. The detokenizer then moves past the first of them."""
+    vocabulary, chosen = detokenizer.vocabulary, token_ids[0]
+    texts = []
+    for token in token_ids:
+        text = detokenizer.peek(token)
+        added = width if token == chosen and width is not None else len(text)
+        if text != vocabulary.fixed_texts[token] or added != len(text):
+            text = _token_text(text, vocabulary.own_bytes(token), added)
+        texts.append(text)
+    detokenizer.push(chosen)
+    return texts
+
+
+def _position(
+    token_ids: list[int], logprobs: list[float], ranks: list[int], texts: Sequence[str | None]
+) -> Position:
+    """One position's mapping, from its parallel lists."""
     return dict(zip(token_ids, map(Logprob, logprobs, ranks, texts), strict=True))

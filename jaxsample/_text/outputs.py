@@ -1,7 +1,7 @@
 """A request's results, shaped like vLLM's, and their JSON forms."""
 
 import dataclasses
-import itertools
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -9,12 +9,12 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._text.logprobs import Logprob, Position
+from jaxsample._text.logprobs import Position
+from jaxsample._text.openai_logprobs import JSON_FLOOR, chat_form, completion_form, echoed_prompt, floored
 from jaxsample._text.stats import OutputStats, SamplingMask
+from jaxsample._text.tokenizer import AnyTokenizer, backend_of
 
 FinishReason = Literal["stop", "length", "repetition", "abort", "error"]
-
-JSON_FLOOR = -9999.0  # JSON has no -inf.
 
 
 @dataclasses.dataclass
@@ -29,6 +29,8 @@ class CompletionOutput:
         logprobs: For each token, a mapping from ids to `Logprob`, with that token first.
         finish_reason: Why it ended, or None while it runs.
         stop_reason: The stop string or stop id; None for EOS. For an error, its cause if known.
+        stats: The `logprob`, `entropy` and `num_kept` of each token's draw, if the config asks for `stats`.
+        sampling_mask: As `token_ids`, the ids that each token was drawn among, if the config has `max_kept`.
     """
 
     index: int
@@ -41,43 +43,69 @@ class CompletionOutput:
     stats: OutputStats | None = None
     sampling_mask: SamplingMask | None = None
 
+    _held_before = 0  # Under DELTA, how many characters of earlier tokens a stop string had held back.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"logprobs": self.logprobs}
+
     def finished(self) -> bool:
         """Whether it has ended."""
         return self.finish_reason is not None
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields as strict JSON holds them, with -9999 for -inf."""
+        """The fields as strict JSON holds them, with -9999 for -inf. The last two are left out if None."""
         total = self.cumulative_logprob
-        fields = {name: value for name, value in vars(self).items() if name not in ("stats", "sampling_mask")}
-        return fields | {
+        fields = {
+            "index": self.index,
+            "text": self.text,
             "token_ids": list(self.token_ids),
-            "cumulative_logprob": total if total is None or math.isfinite(total) else JSON_FLOOR,
+            "cumulative_logprob": None if total is None else _finite(total),
             "logprobs": _positions_json(self.logprobs),
+            "finish_reason": self.finish_reason,
+            "stop_reason": self.stop_reason,
         }
+        if self.stats is not None:
+            fields["stats"] = {name: list(map(_finite, values)) for name, values in vars(self.stats).items()}
+        if self.sampling_mask is not None:
+            fields["sampling_mask"] = {"token_ids": list(map(list, self.sampling_mask.token_ids))}
+        return fields
 
     def openai_chat_logprobs(self, params: SamplingParams) -> dict[str, Any] | None:
         """The `logprobs` of a choice in OpenAI's chat response. `params` says which alternatives to list."""
-        if self.logprobs is None:
-            return None
-        content = []
-        for token, position in zip(self.token_ids, self.logprobs, strict=True):
-            top = [_chat_entry(other, position[other]) for other in _alternatives(position, params)]
-            content.append(_chat_entry(token, position[token]) | {"top_logprobs": top})
-        return {"content": content}
+        return None if self.logprobs is None else chat_form(self.token_ids, self.logprobs, params)
 
     def openai_completion_logprobs(self, text_offset: int = 0) -> dict[str, Any] | None:
-        """The `logprobs` of a choice in OpenAI's completion response. Offsets count from `text_offset`."""
+        """The `logprobs` of a choice in OpenAI's completion response.
+
+        Args:
+            text_offset: How many characters come before this output's `text`: under DELTA, those sent so far.
+        """
         if self.logprobs is None:
             return None
-        positions = list(self.logprobs)
-        chosen = [position[token] for token, position in zip(self.token_ids, positions, strict=True)]
-        texts = list(map(_text, self.token_ids, chosen))
-        return {
-            "tokens": texts,
-            "token_logprobs": [_floored(entry.logprob) for entry in chosen],
-            "top_logprobs": [_by_text(position) for position in positions],
-            "text_offset": list(itertools.accumulate(map(len, texts), initial=text_offset))[:-1],
-        }
+        form = completion_form(self.token_ids, self.logprobs, text_offset + self._held_before)
+        if self.finish_reason == "stop" and isinstance(self.stop_reason, str):  # The text was cut short.
+            form["text_offset"] = [min(at, text_offset + len(self.text)) for at in form["text_offset"]]
+        return form
+
+
+class _BuiltOnRead:
+    """Lets a stream set `logprobs` to a `functools.partial`, which its result replaces when it is first read.
+
+    So a reader gets real lists and dicts, and the loop that decodes does not pay for them.
+    """
+
+    def __get__(self, output: CompletionOutput | None, owner: type) -> Sequence[Position] | None:
+        if output is None:
+            return None  # The field's default.
+        if isinstance(value := output.__dict__["logprobs"], functools.partial):
+            value = output.__dict__["logprobs"] = value()
+        return value
+
+    def __set__(self, output: CompletionOutput, value: Sequence[Position] | functools.partial | None) -> None:
+        output.__dict__["logprobs"] = value
+
+
+CompletionOutput.logprobs = _BuiltOnRead()  # type: ignore[assignment]
 
 
 @dataclasses.dataclass
@@ -114,9 +142,36 @@ class RequestOutput:
             else np.fmax(candidates, JSON_FLOOR).tolist(),
         }
 
+    def openai_echo(
+        self, output: CompletionOutput, tokenizer: AnyTokenizer, *, skip_special_tokens: bool = True
+    ) -> dict[str, Any]:
+        """The `text` and `logprobs` of a choice in OpenAI's completion response, with the prompt in front.
 
-def _floored(value: float) -> float:
-    return value if value > JSON_FLOOR else JSON_FLOOR
+        Args:
+            output: One of the request's outputs. Under DELTA, call this on the request's first result, which
+                has the prompt's logprobs, with the first piece of each output.
+            tokenizer: The model's tokenizer.
+            skip_special_tokens: Whether to leave them out of the text of a prompt that came as ids.
+        """
+        text, before = echoed_prompt(
+            backend_of(tokenizer),
+            self.prompt,
+            self.prompt_token_ids,
+            self.prompt_logprobs,
+            skip_special=skip_special_tokens,
+        )
+        after = output.openai_completion_logprobs(len(text))
+        logprobs = after and {name: before[name] + values for name, values in after.items()}
+        return {"text": text + output.text, "logprobs": logprobs}
+
+
+def note_held_text(output: CompletionOutput, length: int) -> None:
+    """Records that `length` characters of earlier tokens come, in this piece or later, before its own."""
+    output._held_before = length
+
+
+def _finite(value: float) -> float:
+    return value if math.isfinite(value) else JSON_FLOOR
 
 
 def _positions_json(positions: Sequence[Position | None] | None) -> list[dict[str, Any] | None] | None:
@@ -128,37 +183,9 @@ def _positions_json(positions: Sequence[Position | None] | None) -> list[dict[st
 def _position_json(position: Position) -> dict[str, Any]:
     return {
         str(token): {
-            "logprob": _floored(entry.logprob),
+            "logprob": floored(entry.logprob),
             "rank": entry.rank,
-            "decoded_token": entry.decoded_token,
+            "decoded_token": None if entry.decoded_token is None else str(entry.decoded_token),
         }
         for token, entry in position.items()
     }
-
-
-def _text(token: int, entry: Logprob) -> str:
-    return f"token_id:{token}" if entry.decoded_token is None else entry.decoded_token
-
-
-def _chat_entry(token: int, entry: Logprob) -> dict[str, Any]:
-    text = _text(token, entry)
-    return {"token": text, "logprob": _floored(entry.logprob), "bytes": list(text.encode())}
-
-
-def _by_rank(position: Position) -> list[int]:
-    return sorted(position, key=lambda token: position[token].rank or 0)
-
-
-def _alternatives(position: Position, params: SamplingParams) -> list[int]:
-    """The ids that were asked for. The chosen token is among them only on its merits."""
-    if params.logprob_token_ids:
-        return params.logprob_token_ids
-    return _by_rank(position)[: None if params.logprobs == -1 else params.logprobs or 0]
-
-
-def _by_text(position: Position) -> dict[str, float]:
-    """Of tokens that share a text, such as parts of characters, the likeliest stands for all."""
-    values: dict[str, float] = {}
-    for token in _by_rank(position):
-        values.setdefault(_text(token, position[token]), _floored(position[token].logprob))
-    return values

@@ -1,43 +1,49 @@
 """Collecting a prompt's scores, which the device computes chunk by chunk."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxsample._params.admission import Request
 from jaxsample._params.errors import ParameterError
+from jaxsample._params.internal import scores_prompt
+from jaxsample._text.backend import Backend
 from jaxsample._text.detokenizer import Detokenizer
-from jaxsample._text.logprobs import LogprobsRecorder, read_scores
+from jaxsample._text.logprobs import LogprobsRecorder, Position
+from jaxsample._text.scores import ScoresRow, read_scores
 
 
 class PromptScores:
-    """What `prompt_logprobs` and `prompt_logprob_token_ids` asked for, as far as it has arrived."""
+    """What `prompt_logprobs` and `prompt_logprob_token_ids` asked for, as far as it has arrived.
 
-    def __init__(self, request: Request, prompt_ids: Sequence[int], backend: Any) -> None:
+    Attributes:
+        is_complete: Whether all the scores that were asked for are in.
+        logprobs: One entry for each prompt token, once all are in, if they were asked for.
+        candidates: The scores of `prompt_logprob_token_ids`, likewise.
+    """
+
+    def __init__(self, request: Request, prompt_ids: Sequence[int], backend: "Backend | None") -> None:
+        params = request.params
         self._request = request
         self._prompt_ids = prompt_ids
-        self._next = (request.params.prompt_logprob_start or 0) + 1  # The next position to be scored.
+        self._next = (params.prompt_logprob_start or 0) + 1  # The next position to be scored.
         self._recorder: LogprobsRecorder | None = None
         self._chunks: list[np.ndarray] = []
+        self.is_complete = not scores_prompt(params)
+        self.logprobs: Sequence[Position | None] | None = None
         self.candidates: np.ndarray | None = None
-        if request.params.prompt_logprobs is not None:
-            detokenizer = (
-                Detokenizer(backend, prompt_ids[: self._next]) if request.params.detokenize else None
+        if params.prompt_logprobs is not None:
+            namer = Detokenizer(backend, prompt_ids[: self._next]) if params.detokenize and backend else None
+            self._recorder = LogprobsRecorder(
+                flat=params.flat_logprobs, detokenizer=namer, unscored=self._next
             )
-            self._recorder = LogprobsRecorder(flat=request.params.flat_logprobs, detokenizer=detokenizer)
-            for _ in range(self._next):
-                self._recorder.skip()
+        self._publish_if_complete()
 
-    @property
-    def logprobs(self) -> Any:
-        """One entry for each prompt token, or None if they were not asked for or are not all in."""
-        return self._recorder.positions if self._recorder and not self._missing else None
-
-    def push(self, logprobs: Any, candidates: Any) -> None:
+    def push(self, logprobs: ScoresRow | None, candidates: ArrayLike | None) -> None:
         """Adds the next positions."""
         params = self._request.params
-        if not params._scores_prompt:
+        if not scores_prompt(params):
             raise ParameterError("prompt_logprobs", None, "asks for no scores. Set it, or push none.")
         if params.prompt_logprob_token_ids:
             candidates = self._read_candidates(candidates, width=len(params.prompt_logprob_token_ids[0]))
@@ -48,39 +54,38 @@ class PromptScores:
             rule = f"has {self._missing} positions left to score, but got {count}. Push each one once."
             raise ParameterError("prompt_ids", ..., rule)
         if self._recorder and params.prompt_logprobs is not None:
-            tokens, vocab_size = (
-                self._prompt_ids[self._next : self._next + count],
-                self._request.config.vocab_size,
-            )
-            for scores in read_scores(
-                "prompt_logprobs", logprobs, tokens, params.prompt_logprobs, vocab_size
-            ):
-                self._recorder.append(scores)
+            tokens = self._prompt_ids[self._next : self._next + count]
+            vocab_size = self._request.config.vocab_size
+            scores = read_scores("prompt_logprobs", logprobs, tokens, params.prompt_logprobs, vocab_size)
+            self._recorder.unbuilt.extend((entry, None) for entry in scores)
         self._next += count
         if params.prompt_logprob_token_ids:
-            self._chunks.append(candidates)
-            if not self._missing:
-                self.candidates = np.concatenate(self._chunks)
-
-    @property
-    def is_complete(self) -> bool:
-        """Whether all the scores that were asked for are in."""
-        return not (self._request.params._scores_prompt and self._missing)
+            self._chunks.append(np.asarray(candidates))
+        self._publish_if_complete()
 
     def check_complete(self) -> None:
         """Refuses to go on while scores that were asked for are missing."""
-        params = self._request.params
-        if params._scores_prompt and self._missing:
+        if not self.is_complete:
+            params = self._request.params
             name = "prompt_logprobs" if self._recorder else "prompt_logprob_token_ids"
             rule = f"still lacks {self._missing} positions. Call push_prompt_scores before the first push."
             raise ParameterError(name, getattr(params, name), rule)
+
+    def _publish_if_complete(self) -> None:
+        if self._missing:
+            return
+        self.is_complete = True
+        if self._recorder:
+            self.logprobs = self._recorder.read(0, len(self._prompt_ids))
+        if self._chunks:
+            self.candidates = np.concatenate(self._chunks)
 
     @property
     def _missing(self) -> int:
         return len(self._prompt_ids) - self._next
 
     @staticmethod
-    def _read_candidates(candidates: Any, width: int) -> np.ndarray:
+    def _read_candidates(candidates: ArrayLike | None, width: int) -> np.ndarray:
         array = np.array(candidates, np.float32)
         if array.ndim != 2 or array.shape[1] != width:
             rule = (

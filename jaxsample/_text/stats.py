@@ -43,7 +43,7 @@ class TokenStats(NamedTuple):
     logprob: float
     entropy: float
     num_kept: int
-    kept_ids: Sequence[int] | None = None
+    kept_ids: list[int] | None = None
 
 
 class StatsRow(Protocol):
@@ -74,15 +74,31 @@ def read_stats(row: StatsRow, tokens: Sequence[int]) -> list[TokenStats]:
     return [entry for token, entry in zip(tokens, entries, strict=True) if token != PAD]
 
 
-def gather_stats(entries: Sequence[TokenStats]) -> OutputStats:
-    """The statistics of these tokens, as an output holds them."""
-    return OutputStats(
-        [entry.logprob for entry in entries],
-        [entry.entropy for entry in entries],
-        [entry.num_kept for entry in entries],
-    )
+class StatsRecorder:
+    """Collects the statistics of one output's tokens."""
+
+    def __init__(self, *, has_kept_ids: bool) -> None:
+        self.has_kept_ids = has_kept_ids
+        self._all = OutputStats([], [], [])
+        self._kept_ids: list[list[int]] = []
+
+    def append(self, stats: TokenStats) -> None:
+        """Adds the next token's."""
+        self._all.logprob.append(stats.logprob)
+        self._all.entropy.append(stats.entropy)
+        self._all.num_kept.append(stats.num_kept)
+        if (kept := stats.kept_ids) is not None:
+            self._kept_ids.append(kept[: len(kept) - kept.count(PAD)])
+
+    def since(self, start: int) -> tuple[OutputStats, SamplingMask | None]:
+        """Those of the tokens from `start` on, as an output holds them."""
+        stats = OutputStats(self._all.logprob[start:], self._all.entropy[start:], self._all.num_kept[start:])
+        return stats, SamplingMask(self._kept_ids[start:]) if self.has_kept_ids else None
 
 
-def gather_mask(entries: Sequence[TokenStats]) -> SamplingMask:
-    """The kept ids of these tokens, without their padding."""
-    return SamplingMask([[token for token in entry.kept_ids or () if token != PAD] for entry in entries])
+def check_like_earlier(stats: TokenStats | None, earlier: StatsRecorder | None) -> None:
+    """Refuses to let an output's tokens differ in whether they have statistics, or kept ids."""
+    given = stats is not None, stats is not None and stats.kept_ids is not None
+    if given != (earlier is not None, earlier is not None and earlier.has_kept_ids):
+        rule = "differs in kind from that of the output's earlier tokens. Pass it with every push, or none."
+        raise ParameterError("stats", ..., rule)

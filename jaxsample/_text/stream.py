@@ -1,9 +1,9 @@
 """From a request's tokens to its results."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxsample._params.admission import resolve
 from jaxsample._params.config import SamplerConfig, check_ids
@@ -11,13 +11,16 @@ from jaxsample._params.errors import ParameterError
 from jaxsample._params.fields import one_or_many, plain
 from jaxsample._params.frozen import FrozenList
 from jaxsample._params.sampling import RequestOutputKind, SamplingParams
+from jaxsample._sampler.compile import check_pin
 from jaxsample._text.completion import Completion
 from jaxsample._text.grammar import Grammar
-from jaxsample._text.logprobs import Scores, read_scores
-from jaxsample._text.outputs import CompletionOutput, RequestOutput
+from jaxsample._text.logprobs import ScoreLists
+from jaxsample._text.outputs import CompletionOutput, FinishReason, RequestOutput
 from jaxsample._text.prompt_scores import PromptScores
+from jaxsample._text.scores import ScoresRow, read_scores
 from jaxsample._text.stats import StatsRow, TokenStats, read_stats
-from jaxsample._text.tokenizer import backend_of
+from jaxsample._text.stop_strings import StopIndex
+from jaxsample._text.tokenizer import AnyTokenizer, backend_of
 from jaxsample._tokens import PAD, token_array
 
 
@@ -51,7 +54,7 @@ class RequestStream:
         params: SamplingParams,
         config: SamplerConfig,
         prompt_ids: Sequence[int],
-        tokenizer: Any = None,
+        tokenizer: AnyTokenizer | None = None,
         *,
         request_id: str = "0",
         prompt: str | None = None,
@@ -60,6 +63,7 @@ class RequestStream:
         backend = None if tokenizer is None else backend_of(tokenizer)
         request = resolve(params, config, prompt_length=len(self._prompt_ids), tokenizer=backend)
         check_ids("prompt_ids", self._prompt_ids, config.vocab_size)
+        check_pin(request)
         if backend is None and params.structured_outputs:
             rule = "needs a tokenizer to compile its grammar. Pass one, from load_tokenizer."
             raise ParameterError("structured_outputs", params.structured_outputs, rule)
@@ -71,12 +75,16 @@ class RequestStream:
         self._request_id, self._prompt = request_id, prompt
         self._prompt_scores = PromptScores(request, self._prompt_ids, backend)
         self._sent_any = False
+        self._is_delta = params.output_kind is RequestOutputKind.DELTA
+        self._is_final_only = params.output_kind is RequestOutputKind.FINAL_ONLY
+        stops = StopIndex(self.params.stop) if self.params.stop else None
         grammar = Grammar(request, self._prompt_ids, backend) if params.structured_outputs else None
         self._completions = [
-            Completion(index, request, self._prompt_ids, backend, grammar and grammar.fork())
+            Completion(index, request, self._prompt_ids, backend, grammar and grammar.fork(), stops)
             for index in range(params.n)
         ]
         self._running = params.n
+        self._end_if_only_scoring()
 
     @property
     def finished(self) -> bool:
@@ -88,7 +96,12 @@ class RequestStream:
         return self._completion(index).finish_reason is not None
 
     def push(
-        self, token_ids: Any, logprobs: Any = None, *, index: int = 0, stats: StatsRow | None = None
+        self,
+        token_ids: ArrayLike,
+        logprobs: ScoresRow | None = None,
+        *,
+        index: int = 0,
+        stats: StatsRow | None = None,
     ) -> RequestOutput | None:
         """Appends one step's tokens to an output. Those after its end are dropped.
 
@@ -112,18 +125,25 @@ class RequestStream:
         scores = None
         if (count := self.params.num_logprobs) is not None:
             scores = read_scores("logprobs", logprobs, padded, count, self._config.vocab_size)
-        return append_tokens(
-            self, index, tokens, scores, None if stats is None else read_stats(stats, padded)
-        )
+        token_stats = None if stats is None else read_stats(stats, padded)
+        completion.check_stats(token_stats[0] if token_stats else None)
+        return append_tokens(self, index, tokens, scores, token_stats)
 
-    def push_prompt_scores(self, logprobs: Any = None, candidates: Any = None) -> None:
+    def push_prompt_scores(
+        self, logprobs: ScoresRow | None = None, candidates: ArrayLike | None = None
+    ) -> RequestOutput | None:
         """Takes the next chunk from `score_prompt`. All chunks come before the first `push`.
 
         Args:
             logprobs: For `prompt_logprobs`: `token_ids`, `values` and `ranks`, each `[positions, 1 + N]`.
             candidates: For `prompt_logprob_token_ids`: float32 `[positions, width]`.
+
+        Returns:
+            None, unless the request has `max_tokens=0` and this is its last chunk. The stream has then
+            finished, and this is its final result.
         """
         self._prompt_scores.push(logprobs, candidates)
+        return self._end_if_only_scoring()
 
     def fail(self, reason: str | None = None, *, index: int = 0) -> RequestOutput | None:
         """Ends one output with `finish_reason="error"`, as its row's bad status asks. Returns as `push` does.
@@ -139,52 +159,55 @@ class RequestStream:
 
     def result(self) -> RequestOutput:
         """All `n` outputs so far, in full, whatever the `output_kind`. It does not affect `push`."""
-        return self._output(
-            [completion.so_far() for completion in self._completions], with_prompt_scores=True
-        )
+        return self._output([completion.so_far() for completion in self._completions])
 
     def _completion(self, index: int) -> Completion:
         if not isinstance(index, int | np.integer) or not 0 <= index < self.params.n:
             raise ParameterError("index", index, f"must be an integer below n={self.params.n}.")
         return self._completions[index]
 
-    def _read_tokens(self, token_ids: Any) -> list[int]:
+    def _read_tokens(self, token_ids: ArrayLike) -> list[int]:
         tokens = [plain(token) for token in one_or_many(token_ids)]
         if token_ids is None or any(type(token) is not int for token in tokens):
             raise ParameterError("token_ids", token_ids, "must be one id, or a flat list of ids: one row's.")
         check_ids("token_ids", tokens, self._config.vocab_size, lowest=PAD)
         return tokens
 
+    def _end_if_only_scoring(self) -> RequestOutput | None:
+        if self.params.max_tokens == 0 and self._prompt_scores.is_complete:
+            return self._end(self._completions, "length", None)
+        return None
+
     def _end(
-        self, completions: list[Completion], reason: Literal["error", "abort"], cause: str | None
+        self, completions: list[Completion], reason: FinishReason, cause: str | None
     ) -> RequestOutput | None:
         running = [completion for completion in completions if not completion.finish_reason]
+        if not running:
+            return None
         for completion in running:
             completion.finish(reason, cause)
         self._running -= len(running)
-        return self._send(running) if running else None
-
-    def _send(self, completions: list[Completion]) -> RequestOutput | None:
-        if self.params.output_kind is RequestOutputKind.FINAL_ONLY:
+        if self._is_final_only:
             return self.result() if self.finished else None
-        delta = self.params.output_kind is RequestOutputKind.DELTA
-        interval = max(self.params.stream_interval or 1, self._config.stream_interval)
-        outputs = [completion.send(delta=delta) for completion in completions if completion.is_due(interval)]
-        if not outputs:
-            return None
-        result = self._output(outputs, with_prompt_scores=not (delta and self._sent_any))
-        self._sent_any = True
-        return result
+        return self._send([output for completion in running if (output := completion.send(self._is_delta))])
 
-    def _output(self, outputs: list[CompletionOutput], *, with_prompt_scores: bool) -> RequestOutput:
+    def _send(self, outputs: list[CompletionOutput]) -> RequestOutput:
+        if self._is_delta and self._sent_any:  # The prompt's scores have gone out.
+            return RequestOutput(
+                self._request_id, self._prompt, self._prompt_ids, None, outputs, not self._running
+            )
+        self._sent_any = True
+        return self._output(outputs)
+
+    def _output(self, outputs: list[CompletionOutput]) -> RequestOutput:
         return RequestOutput(
             request_id=self._request_id,
             prompt=self._prompt,
             prompt_token_ids=self._prompt_ids,
-            prompt_logprobs=self._prompt_scores.logprobs if with_prompt_scores else None,
+            prompt_logprobs=self._prompt_scores.logprobs,
             outputs=outputs,
             finished=self.finished,
-            prompt_token_id_logprobs=self._prompt_scores.candidates if with_prompt_scores else None,
+            prompt_token_id_logprobs=self._prompt_scores.candidates,
         )
 
 
@@ -192,7 +215,7 @@ def append_tokens(
     stream: RequestStream,
     index: int,
     tokens: list[int],
-    scores: Sequence[Scores] | None = None,
+    scores: Sequence[ScoreLists] | None = None,
     stats: Sequence[TokenStats] | None = None,
 ) -> RequestOutput | None:
     """`push` without its checks, for a caller whose tokens come straight from the sampler.
@@ -210,7 +233,10 @@ def append_tokens(
         if completion.finish_reason:
             stream._running -= 1
             break
-    return stream._send([completion])
+    if stream._is_final_only:
+        return None if stream._running else stream.result()
+    output = completion.send(stream._is_delta)
+    return None if output is None else stream._send([output])
 
 
 def grammar_of(stream: RequestStream, index: int) -> Grammar | None:
