@@ -5,8 +5,11 @@ set -eu
 cd "$(dirname "$0")/.."
 venv=${VENV:-.venv}
 stamp="$venv/installed-$1"
-cmp -s pyproject.toml "$stamp" && exit
+# The native kernel is built again when its source changes, or when its library is deleted.
+state() { cksum pyproject.toml setup.py jaxsample/_draw/native/*.cc jaxsample/_draw/native/*.h; find jaxsample -name '*.so'; }
+state | cmp -s - "$stamp" && exit
 echo "Installing jaxsample[$1] in $venv" >&2
+rm -f jaxsample/_draw/native/*.so # If the build fails, an old library must not stay in use.
 "${PYTHON:-python3}" -m venv "$venv"
 "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --editable ".[$1]" >&2
-cp pyproject.toml "$stamp"
+state >"$stamp"

@@ -1,0 +1,116 @@
+// The arrays of one call. seam.py describes each of them. An absent array is a null pointer.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace jaxsample {
+
+enum class Status : int32_t { kOk = 0, kInvalidLogits = 2, kAllMasked = 3 };
+
+enum class Dtype : uint8_t { kFloat32, kBfloat16, kFloat16 };
+
+// `Operation` in edits.py.
+enum class Operation : uint8_t {
+  kBan,
+  kBanUnlessLast,
+  kKeepOnly,
+  kForce,
+  kAdd,
+  kAddEach,
+  kAddPerOccurrence,
+  kScale,
+};
+
+// An array of two axes.
+template <typename T>
+struct Matrix {
+  T* data = nullptr;
+  int64_t rows = 0;
+  int64_t columns = 0;
+
+  explicit operator bool() const { return data != nullptr; }
+  T* operator[](int64_t row) const { return data + row * columns; }
+};
+
+struct Segment {
+  Matrix<const int32_t> table;
+  const int32_t* index = nullptr;
+  const int32_t* length = nullptr;
+};
+
+struct Edit {
+  Operation operation = Operation::kBan;
+  const bool* used = nullptr;
+  Matrix<const float> amounts;
+  std::vector<Segment> segments;
+};
+
+struct Logits {
+  const void* values = nullptr;
+  Dtype dtype = Dtype::kFloat32;
+  int64_t width = 0;
+  int32_t vocab_size = 0;
+  Matrix<const int32_t> mask;
+  std::vector<Edit> edits;
+};
+
+struct Filters {
+  const bool* is_random = nullptr;
+  const float* temperature = nullptr;
+  const float* scale = nullptr;
+  const float* max_depth = nullptr;
+  const int32_t* top_k = nullptr;
+  const int32_t* top_p = nullptr;
+};
+
+struct Randomness {
+  Matrix<const uint32_t> key;
+  Matrix<const uint32_t> vllm_words;
+  const float* uniform = nullptr;
+  Matrix<const uint32_t> watermark_words;
+  const bool* is_marked = nullptr;
+};
+
+// A `RankingQuery`, and the `Ranking` that answers it.
+struct Ranking {
+  const int32_t* count = nullptr;
+  Matrix<const int32_t> listed;
+  bool processed = false;
+  bool normalize = false;
+
+  Matrix<int32_t> ids;
+  Matrix<float> logits;
+  Matrix<int32_t> ranks;
+  float* top = nullptr;
+  float* log_total = nullptr;
+};
+
+struct Stats {
+  float* logprob = nullptr;
+  float* entropy = nullptr;
+  int32_t* num_kept = nullptr;
+  Matrix<int32_t> kept_ids;
+};
+
+struct Call {
+  int64_t rows = 0;
+  Logits logits;
+  const int32_t* status_before = nullptr;
+  Filters filters;
+  Randomness randomness;
+  const int32_t* forced = nullptr;
+
+  int32_t* tokens = nullptr;
+  int32_t* status = nullptr;
+  Ranking ranking;
+  Stats stats;
+  Matrix<bool> kept;
+};
+
+// Each of these writes all the outputs of one row. They are draw_row.h, built for three instruction sets.
+void DrawRowAvx512(const Call& call, int64_t r);
+void DrawRowAvx2(const Call& call, int64_t r);
+void DrawRowBaseline(const Call& call, int64_t r);
+
+}  // namespace jaxsample

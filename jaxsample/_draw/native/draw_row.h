@@ -1,0 +1,114 @@
+// The steps of one row's draw, in order: read, edit, filter, choose and report.
+#pragma once
+
+#include "choice.h"
+#include "edits.h"
+#include "reports.h"
+
+namespace jaxsample::JAXSAMPLE_LEVEL {
+
+// The memory that a thread reuses from row to row.
+struct Workspace {
+  Row row;
+  Row raw_row;  // Only masked, for raw logprobs.
+  Editor editor;
+  FirstTokens first_tokens;
+  TopP top_p;
+  InverseCdf inverse_cdf;
+};
+
+class RowDraw {
+ public:
+  RowDraw(const Call& call, int64_t r, Workspace& work) : call_(call), r_(r), work_(work), row_(work.row) {}
+
+  // Writes the token and the reports of a row whose status is still OK, unless the row fails.
+  Status Run() {
+    if (!row_.Read(call_.logits, r_)) return Status::kInvalidLogits;
+    if (WantsRanking() && !call_.ranking.processed) work_.raw_row.ReadLike(row_);
+    work_.editor.Apply(call_.logits.edits, r_, row_);
+    depth_ = {row_.Top(), call_.filters.scale[r_]};
+    if (depth_.top == kInfinity) return Status::kInvalidLogits;
+    if (depth_.top == -kInfinity) return Status::kAllMasked;
+    first_ = FirstId(row_, depth_.top);
+
+    const int32_t drawn = IsRandom() ? FilterAndChoose() : first_;
+    call_.tokens[r_] = call_.forced != nullptr && call_.forced[r_] >= 0 ? call_.forced[r_] : drawn;
+    Report(call_.tokens[r_]);
+    return Status::kOk;
+  }
+
+ private:
+  bool IsRandom() const { return call_.filters.is_random[r_] && call_.filters.scale[r_] > 0; }
+  bool WantsRanking() const { return call_.ranking.count != nullptr && call_.ranking.count[r_] >= 0; }
+
+  // Whether anything but the race reads the kept set.
+  bool NeedsKeptSet() const {
+    return call_.randomness.uniform != nullptr || call_.stats.logprob != nullptr || call_.kept ||
+           (WantsRanking() && call_.ranking.processed);
+  }
+
+  int32_t FilterAndChoose() {
+    const Filters& filters = call_.filters;
+    if (filters.max_depth != nullptr && filters.max_depth[r_] < kInfinity) {
+      CutMinP(row_, depth_, filters.max_depth[r_]);
+    }
+    if (filters.top_k != nullptr && filters.top_k[r_] > 0)
+      CutTopK(row_, filters.top_k[r_], work_.first_tokens);
+    if (filters.top_p != nullptr && filters.top_p[r_] < kAllMass) {
+      const uint32_t numerator = std::max(filters.top_p[r_], 0);
+      if (!NeedsKeptSet()) {
+        // A winner that top-p would keep also wins among the kept tokens, and then the cut is not needed.
+        const int32_t id = Choose();
+        if (id == first_ || TopP::SurelyKeeps(row_, depth_, numerator, TokenOf(row_.At(id), id))) return id;
+      }
+      work_.top_p.Cut(row_, depth_, numerator);
+    }
+    return Choose();
+  }
+
+  int32_t Choose() {
+    const Randomness& source = call_.randomness;
+    if (source.watermark_words && (source.is_marked == nullptr || source.is_marked[r_])) {
+      return Race(row_, depth_, first_, WatermarkNoise(source.watermark_words[r_]));
+    }
+    if (source.key) return Race(row_, depth_, first_, BlockNoise(source.key[r_]));
+    if (source.vllm_words) return Race(row_, depth_, first_, VllmNoise(source.vllm_words[r_]));
+    if (source.uniform != nullptr) return work_.inverse_cdf.Choose(row_, depth_, source.uniform[r_]);
+    return first_;
+  }
+
+  void Report(int32_t token) {
+    const float temperature = call_.filters.temperature[r_];
+    if (WantsRanking() && call_.ranking.processed) {
+      ReportRanking(call_.ranking, r_, row_, temperature, token, work_.first_tokens);
+    } else if (WantsRanking()) {
+      ReportRanking(call_.ranking, r_, work_.raw_row, 1, token, work_.first_tokens);
+    }
+    if (call_.stats.logprob != nullptr && IsRandom()) {
+      ReportStats(call_.stats, r_, row_, temperature, token, work_.first_tokens);
+    } else if (call_.stats.logprob != nullptr) {
+      ReportGreedyStats(call_.stats, r_, first_, token);
+    }
+    if (call_.kept) ReportKept(call_.kept[r_], row_);
+  }
+
+  const Call& call_;
+  int64_t r_;
+  Workspace& work_;
+  Row& row_;
+  Depth depth_ = {};
+  int32_t first_ = 0;
+};
+
+inline void DrawRow(const Call& call, int64_t r) {
+  static thread_local std::vector<Workspace> workspace(
+      1);  // On the heap, to keep every thread's block small.
+  call.tokens[r] = 0;
+  call.status[r] = call.status_before[r];
+  ClearReports(call, r);
+  if (call.status[r] == static_cast<int32_t>(Status::kOk)) {
+    call.status[r] = static_cast<int32_t>(RowDraw(call, r, workspace[0]).Run());
+  }
+}
+
+}  // namespace jaxsample::JAXSAMPLE_LEVEL

@@ -1,0 +1,101 @@
+// The operations of edits.py. Each costs in proportion to the length of the row's own list.
+#pragma once
+
+#include "row.h"
+
+namespace jaxsample::JAXSAMPLE_LEVEL {
+
+class Editor {
+ public:
+  // Makes the edits that row `r` uses.
+  void Apply(const std::vector<Edit>& edits, int64_t r, Row& row) {
+    for (const Edit& edit : edits) {
+      if (edit.used[r]) Apply(edit, r, row);
+    }
+    row.Refresh();
+  }
+
+ private:
+  struct Listed {
+    int32_t id;
+    int32_t place;  // Of its first occurrence in its segment.
+    int32_t count;
+    float logit;  // Before the edit.
+  };
+
+  // Fills `listed_` with the distinct ids of a row's list.
+  void List(const Edit& edit, int64_t r, Row& row) {
+    listed_.clear();
+    if (entries_.size() < static_cast<size_t>(row.size())) entries_.resize(row.size());
+    for (const Segment& segment : edit.segments) {
+      if (segment.table.rows == 0) continue;
+      const int32_t* ids = segment.table[std::clamp<int64_t>(segment.index[r], 0, segment.table.rows - 1)];
+      const int64_t length = std::min<int64_t>(segment.length[r], segment.table.columns);
+      for (int32_t place = 0; place < length; ++place) {
+        const int32_t id = ids[place];
+        if (!row.Has(id)) continue;
+        if (const uint32_t entry = entries_[id]; entry < listed_.size() && listed_[entry].id == id) {
+          ++listed_[entry].count;
+        } else {
+          entries_[id] = listed_.size();
+          listed_.push_back({id, place, 1, row.At(id)});
+        }
+      }
+    }
+  }
+
+  // Gives each listed id the logit `change(listed)`.
+  template <typename Change>
+  void SetListed(Row& row, Change change) const {
+    for (const Listed& listed : listed_) row.Set(listed.id, Flush(change(listed)));
+  }
+
+  void Force(Row& row, float logit) {
+    for (Listed& listed : listed_) listed.logit = logit;
+    row.ForEachBlockFrom(kInfinity, [&](int32_t b) {
+      const float* logits = row.Block(b);
+      for (int i = 0; i < kBlock; ++i) {
+        if (!(logits[i] < kInfinity)) listed_.push_back({b * kBlock + i, 0, 0, logits[i]});
+      }
+    });
+    row.Clear();
+    SetListed(row, [](const Listed& x) { return x.logit; });
+  }
+
+  void Apply(const Edit& edit, int64_t r, Row& row) {
+    List(edit, r, row);
+    const auto amount = [&](int32_t i) { return i < edit.amounts.columns ? edit.amounts[r][i] : 0; };
+    const auto banned = [](const Listed& /*x*/) { return -kInfinity; };
+    const auto unchanged = [](const Listed& x) { return x.logit; };
+    switch (edit.operation) {
+      case Operation::kBan:
+        return SetListed(row, banned);
+      case Operation::kBanUnlessLast:
+        SetListed(row, banned);
+        row.Refresh();
+        if (row.Top() == -kInfinity) SetListed(row, unchanged);
+        return;
+      case Operation::kKeepOnly:
+        row.Clear();
+        return SetListed(row, unchanged);
+      case Operation::kForce:
+        return Force(row, amount(0));
+      case Operation::kAdd:
+        return SetListed(row, [&](const Listed& x) { return x.logit + amount(0); });
+      case Operation::kAddEach:
+        return SetListed(row, [&](const Listed& x) { return x.logit + amount(x.place); });
+      case Operation::kAddPerOccurrence:
+        return SetListed(
+            row, [&](const Listed& x) { return x.logit + Guard(static_cast<float>(x.count) * amount(0)); });
+      case Operation::kScale:
+        return SetListed(
+            row, [&](const Listed& x) { return FlushedProduct(x.logit, amount(x.logit > 0 ? 0 : 1)); });
+    }
+  }
+
+  std::vector<Listed> listed_;
+  // Each id's place in `listed_`. It is never cleared: a place counts only if that entry has the id.
+  std::vector<uint32_t> entries_;
+};
+
+}  // namespace jaxsample::JAXSAMPLE_LEVEL

@@ -1,0 +1,202 @@
+"""The native kernel, held to the NumPy reference at each instruction level that this machine has."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxsample._draw import native
+from jaxsample._draw.edits import Edit, EditedLogits, Operation
+from jaxsample._draw.filters import Filters
+from jaxsample._draw.id_lists import IdLists, Segment
+from jaxsample._draw.seam import DrawInputs, Randomness, RankingQuery
+from jaxsample._draw.status import Status
+from jaxsample.reference._race import Settings
+from tests.draw import rows, seam_reference
+
+pytestmark = pytest.mark.skipif(native.why_unavailable() is not None, reason="the kernel is not built")
+
+ROWS = 27
+DTYPES = (np.float32, jnp.bfloat16, np.float16)
+SOURCES = ("key", "vllm_words", "uniform", "watermark_words", None)
+TOLERANCES = {"logprob": 2e-6, "log_total": 2e-6, "entropy": 1e-5}
+INT_MIN, INT_MAX = -(2**31), 2**31 - 1
+filters_of = jax.jit(Filters.of)
+
+
+def ints(values):
+    return np.asarray(values).astype(np.int32)
+
+
+def random_mask(rng, size):
+    mask = rng.integers(INT_MIN, INT_MAX, (ROWS, -(-size // 32) + rng.integers(2)), np.int32)
+    mask[rng.random(mask.shape) < rng.choice([0, 0.9, 1], (ROWS, 1))] = -1
+    mask[rng.random(mask.shape) < rng.choice([0, 0, 0, 0, 0.5, 0.98], (ROWS, 1))] = 0
+    return mask
+
+
+def random_edit(rng, operation, values, size):
+    """Its lists have repeats, padding, and the likeliest tokens, whose change shows."""
+    capacity, is_distinct = rng.choice([1, 5, 200]), operation == Operation.ADD_EACH
+    likeliest = np.argsort(-values[:, :size].astype(np.float32))[:, :3]
+    pools = [[*top, *top, *top, *rng.integers(size, size=9), -1, size, INT_MIN, INT_MAX] for top in likeliest]
+
+    def segment():
+        table = ints([rng.choice([*pool, *rng.integers(size, size=capacity)], capacity) for pool in pools])
+        if is_distinct:
+            table = ints([seam_reference.padded(rng.permutation(np.unique(x)), capacity, -1) for x in table])
+        index = rng.permutation(ROWS)
+        return Segment(table[np.argsort(index)], ints(index), ints(rng.integers(capacity + 1, size=ROWS)))
+
+    choices = [0.5, 1, 1.3, 2**-100, 2**100] if operation == Operation.SCALE else [0, -2.1, 0.3, 4, 3e38]
+    amounts = rng.choice(choices, (ROWS, capacity if is_distinct else 2), p=[0.3, 0.3, 0.3, 0.05, 0.05])
+    ids = IdLists(tuple(segment() for _ in range(1 if is_distinct else rng.integers(1, 4))))
+    used = rng.random(ROWS) < (0.1 if operation in (Operation.KEEP_ONLY, Operation.FORCE) else 0.5)
+    return Edit(operation, ids, used, amounts.astype(np.float32) if operation >= Operation.FORCE else None)
+
+
+def random_source(rng, name):
+    def words(count):
+        return rng.integers(2**32, size=(ROWS, count), dtype=np.uint32)
+
+    uniform = np.float32([0, 1, 0.5, 1e-40, *rng.random(ROWS - 4)])
+    marked = {"key": words(2), "watermark_words": words(6), "is_marked": rng.random(ROWS) < 0.8}
+    plain = {"key": words(2), "vllm_words": words(3), "uniform": rng.permutation(uniform)}
+    return Randomness(**marked if name == "watermark_words" else {name: plain[name]} if name else {})
+
+
+def random_query(rng, size):
+    max_count = int(min(size, rng.choice([0, 5, 70, size])))
+    count = ints(rng.choice([-1, 0, max_count, rng.integers(max_count + 1)], ROWS))
+    lengths = np.where(count == 0, rng.integers(7, size=ROWS), 0)
+    listed = ints(np.where(np.arange(6) < lengths[:, None], rng.integers(size, size=(ROWS, 6)), -1))
+    processed, normalize, has_listed = (rng.random(3) < [0.5, 0.8, 0.7]).tolist()
+    return RankingQuery(count, listed if has_listed else None, max_count, processed, normalize)
+
+
+def inputs_of(values, settings, source, size=None):
+    size = size or values.shape[1]
+    filters = jax.device_get(filters_of(size, **settings))
+    return DrawInputs(EditedLogits(values), np.zeros(len(values), np.int32), filters, source, size)
+
+
+def random_case(seed, size):
+    """Inputs and settings. Successive seeds take each dtype and source of noise, and then add features."""
+    rng = np.random.default_rng([seed, size])
+    values = rows.logits(rng, ROWS, size, DTYPES[seed % 3])
+    values = np.pad(values, [(0, 0), (0, rng.choice([0, 3, 130]))], constant_values=np.nan)
+    values[rng.integers(ROWS), rng.integers(size)] = rng.choice([np.nan, -np.nan, np.inf])
+    settings = rows.settings(rng, ROWS, size)
+    inputs = inputs_of(values, settings, random_source(rng, SOURCES[seed % 5]), size)
+    inputs.status[rng.integers(ROWS)] = Status.INACTIVE
+    if seed % 2:
+        operations = rng.permutation(2 * list(Operation))[:11]
+        edits = tuple(random_edit(rng, Operation(operation), values, size) for operation in operations)
+        inputs = inputs.replace(logits=EditedLogits(values, random_mask(rng, size), edits))
+    if seed % 4 >= 2:
+        forced = ints(np.where(rng.random(ROWS) < 0.2, rng.integers(size, size=ROWS), -1))
+        inputs = inputs.replace(forced=forced, ranking=random_query(rng, size))
+    if seed % 7 >= 4:
+        inputs = inputs.replace(with_stats=True, max_kept=[None, 64, 300][seed % 7 - 4], with_kept=True)
+    return inputs, settings
+
+
+def run(inputs, instruction_set):
+    """The outputs, by the names of their fields."""
+    outputs = jax.jit(functools.partial(native.draw, instruction_set=instruction_set))(inputs)
+    return {path[-1].name: np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(outputs)}
+
+
+def check(inputs, settings):
+    expected = [
+        seam_reference.draw_row(inputs, r, Settings(**{name: x[r].item() for name, x in settings.items()}))
+        for r in range(len(inputs.status))
+    ]
+    for instruction_set in native.instruction_sets():
+        outputs = run(inputs, instruction_set)
+        assert outputs.keys() == expected[0].keys()
+        for name, actual in outputs.items():
+            with np.errstate(over="ignore"):
+                wanted = np.array([row[name] for row in expected]).astype(actual.dtype)
+            message = f"{name}, with {instruction_set}"
+            if name in TOLERANCES:
+                np.testing.assert_allclose(actual, wanted, 1.2e-7, TOLERANCES[name], err_msg=message)
+            else:
+                np.testing.assert_array_equal(actual, wanted, err_msg=message)
+
+
+@pytest.mark.parametrize(
+    ("seed", "size"), list(enumerate([1000, 129, 2048, 777, 4099, 300, 1, 2500, 31, 1280]))
+)
+def test_random_calls_match_the_reference(seed, size):
+    check(*random_case(seed, size))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(10, 80))
+def test_more_and_larger_random_calls_match_the_reference(seed):
+    sizes = [
+        2,
+        17,
+        127,
+        128,
+        1025,
+        3000,
+        5000,
+        8192,
+        9999,
+        20000,
+        40001,
+    ]  # The last two take several threads.
+    check(*random_case(seed, sizes[seed % len(sizes)]))
+
+
+def test_a_product_that_rounds_up_to_the_smallest_normal_number_is_not_flushed():
+    values = np.float32([[0, 1 - 2**-24]])
+    first = Segment(ints([[1]]), ints([0]), ints([1]))
+    edit = Edit(Operation.SCALE, IdLists((first,)), np.array([True]), np.float32([[2**-126, 1]]))
+    settings = {"temperature": np.float32([0])}
+    inputs = inputs_of(values, settings, Randomness()).replace(logits=EditedLogits(values, None, (edit,)))
+    assert run(inputs, "")["tokens"] == 1
+    check(inputs, settings)
+
+
+def test_no_index_reads_out_of_bounds():
+    """Without a sanitizer, this shows only that the process survives, with tokens in range."""
+    inputs, _ = random_case(55, 300)
+    rng = np.random.default_rng(0)
+
+    def spoil(x):
+        return (
+            rng.choice(ints([INT_MIN, -2, 0, 1, 299, 300, 10**6, INT_MAX]), x.shape)
+            if x.dtype == np.int32
+            else x
+        )
+
+    spoiled = jax.tree.map(spoil, inputs).replace(status=inputs.status)
+    for instruction_set in native.instruction_sets():
+        outputs = run(spoiled, instruction_set)
+        drawn = outputs["tokens"][spoiled.forced < 0]
+        assert ((drawn >= 0) & (drawn < 300)).all()
+        assert ((outputs["ids"] >= -1) & (outputs["ids"] < 300)).all()
+
+
+def test_an_array_of_the_wrong_shape_is_refused():
+    inputs, _ = random_case(1, 300)
+    short_mask = dataclasses.replace(inputs.logits, mask=inputs.logits.mask[:, :9])
+    with pytest.raises(jax.errors.JaxRuntimeError, match="wrong type or shape"):
+        run(inputs.replace(logits=short_mask), "")
+
+
+def test_an_instruction_set_that_the_processor_lacks_is_refused():
+    assert native.instruction_sets()[-1] == "baseline"
+    with pytest.raises(jax.errors.JaxRuntimeError, match="lacks the instruction set mmx"):
+        run(random_case(0, 300)[0], "mmx")
+
+
+def test_a_batch_may_have_no_rows():
+    inputs = jax.tree.map(lambda x: x[:0], random_case(6, 300)[0])
+    assert run(inputs, "")["kept"].shape == inputs.logits.values.shape
