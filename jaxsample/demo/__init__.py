@@ -1,4 +1,4 @@
-"""A small Llama to try the sampler with. Needs the `demo` extra."""
+"""A small Llama or Qwen to try the sampler with. Needs the `demo` extra."""
 
 from jaxsample.demo.loading import load_model
 

@@ -1,4 +1,4 @@
-"""A compact Llama in Flax NNX, with a key-value cache."""
+"""A compact Llama in Flax NNX, with a key-value cache. It also runs Qwen2 and Qwen3."""
 
 import jax
 import jax.numpy as jnp
@@ -38,8 +38,8 @@ class Layer(nnx.Module):
     """Grouped-query attention, then a gated feed-forward network."""
 
     def __init__(self, config: LlamaConfig, weights: Weights, index: int) -> None:
-        def param(name: str, *shape: int) -> nnx.Param:
-            return nnx.Param(weights(f"model.layers.{index}.{name}.weight", *shape))
+        def param(name: str, *shape: int, part: str = "weight") -> nnx.Param:
+            return nnx.Param(weights(f"model.layers.{index}.{name}.{part}", *shape))
 
         width, inner = config.hidden_size, config.intermediate_size
         query_width = config.num_attention_heads * config.head_dim
@@ -49,6 +49,13 @@ class Layer(nnx.Module):
         self.query = param("self_attn.q_proj", query_width, width)
         self.key = param("self_attn.k_proj", key_width, width)
         self.value = param("self_attn.v_proj", key_width, width)
+        if config.model_type == "qwen2":
+            self.query_bias = param("self_attn.q_proj", query_width, part="bias")
+            self.key_bias = param("self_attn.k_proj", key_width, part="bias")
+            self.value_bias = param("self_attn.v_proj", key_width, part="bias")
+        if config.model_type == "qwen3":
+            self.query_norm = param("self_attn.q_norm", config.head_dim)
+            self.key_norm = param("self_attn.k_norm", config.head_dim)
         self.output = param("self_attn.o_proj", width, query_width)
         self.mlp_norm = param("post_attention_layernorm", width)
         self.gate = param("mlp.gate_proj", inner, width)
@@ -61,11 +68,7 @@ class Layer(nnx.Module):
     ) -> tuple[jax.Array, LayerCache]:
         """Updates the activations `[B, T, hidden_size]` and this layer's cache."""
         rows, heads, length, head_dim = cache[0].shape
-        h = rms_norm(x, self.attention_norm, self.config.rms_norm_eps)
-        query, key, value = (
-            linear(h, weight).reshape(*positions.shape, -1, head_dim)
-            for weight in (self.query, self.key, self.value)
-        )
+        query, key, value = self._project(rms_norm(x, self.attention_norm, self.config.rms_norm_eps))
         # Padding is sent past the end, where a write is dropped; -1 would wrap around.
         column = jnp.where(positions < 0, length, positions)
         place = np.arange(rows)[:, None, None], np.arange(heads), column[..., None]
@@ -84,6 +87,20 @@ class Layer(nnx.Module):
         h = rms_norm(x, self.mlp_norm, self.config.rms_norm_eps)
         x += linear(jax.nn.silu(linear(h, self.gate)) * linear(h, self.up), self.down)
         return x, (keys, values)
+
+    def _project(self, h: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The queries, keys and values of `[B, T, hidden_size]`, each `[B, T, its heads, head_dim]`."""
+        config = self.config
+        query, key, value = (linear(h, weight) for weight in (self.query, self.key, self.value))
+        if config.model_type == "qwen2":
+            query += self.query_bias[...]
+            key += self.key_bias[...]
+            value += self.value_bias[...]
+        query, key, value = (x.reshape(*h.shape[:2], -1, config.head_dim) for x in (query, key, value))
+        if config.model_type == "qwen3":
+            query = rms_norm(query, self.query_norm, config.rms_norm_eps)
+            key = rms_norm(key, self.key_norm, config.rms_norm_eps)
+        return query, key, value
 
 
 class Llama(nnx.Module):
@@ -119,9 +136,7 @@ class Llama(nnx.Module):
     ) -> tuple[jax.Array, list[LayerCache]]:
         """Maps tokens and positions `[B, T]` to logits `[B, T, V]` and the updated cache."""
         x = self.embedding[...].at[tokens].get(mode="clip")
-        exponents = np.arange(0, self.config.head_dim, 2) / self.config.head_dim
-        frequencies = (self.config.rope_theta**-exponents).astype(np.float32)
-        angles = positions[..., None, None].astype(jnp.float32) * frequencies
+        angles = positions[..., None, None].astype(jnp.float32) * self.config.rotary_frequencies()
         cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
         updated = []
         for layer, layer_cache in zip(self.layers, cache, strict=True):

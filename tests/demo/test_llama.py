@@ -163,8 +163,15 @@ def test_sharded_weights_and_the_newer_config_give_the_same_model(model, tmp_pat
     ("changes", "cause"),
     [
         ({"model_type": "gpt2"}, "model_type='gpt2'"),
-        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "rope_type='llama3'"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_type='linear'"),
+        ({"model_type": ["llama"] * 999}, r"model_type=\[.{0,70}\], which"),
+        ({"rope_scaling": "linear"}, "rope_scaling='linear', where an object"),
+        ({"rope_parameters": [2]}, r"rope_parameters=\[2\], where an object"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "no low_freq_factor in its rope_scaling"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.type='dynamic'"),
+        ({"rope_scaling": {"type": "linear", "factor": "twice"}}, "bad factor"),
+        ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window"),
+        ({"num_key_value_heads": 4}, "does not divide"),
+        ({"head_dim": 3}, "head_dim"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type='yarn'"),
         ({"attention_bias": True}, "attention_bias"),
         ({"mlp_bias": True}, "mlp_bias"),
@@ -195,6 +202,20 @@ def test_a_missing_or_damaged_file_is_named(tmp_path, name):
     path.unlink()
     with pytest.raises(ParameterError, match=name):
         load_model(tmp_path)
+
+
+@pytest.mark.parametrize("weight_map", [None, ["model.safetensors"], {"model.norm.weight": 1}])
+def test_a_broken_index_is_named(tmp_path, weight_map):
+    (write_model(tmp_path) / "model.safetensors.index.json").write_text(
+        json.dumps({"weight_map": weight_map})
+    )
+    with pytest.raises(ParameterError, match="no weight_map"):
+        load_model(tmp_path)
+
+
+def test_quantized_weights_are_refused(tmp_path):
+    with pytest.raises(ParameterError, match="quantized to I8"):
+        load_model(write_model(tmp_path, WEIGHTS | {"model.norm.weight": np.ones(24, np.int8)}))
 
 
 def test_weights_that_do_not_fit_the_config_are_refused(tmp_path):
