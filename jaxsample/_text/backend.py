@@ -1,5 +1,6 @@
 """The `tokenizers.Tokenizer` that does the work of every tokenizer here."""
 
+import bisect
 import copy
 import functools
 from typing import TYPE_CHECKING, TypeAlias
@@ -9,6 +10,15 @@ if TYPE_CHECKING:
 
 Backend: TypeAlias = "tokenizers.Tokenizer"
 
+_MOST_ADDED_TOKENS = 2**20
+
+
+def count_tokens(backend: Backend) -> int:
+    """How many tokens there are, added ones included. For that, tokenizers 0.22 copies them all."""
+    own = backend.get_vocab_size(with_added_tokens=False)
+    later_ids = range(own, own + _MOST_ADDED_TOKENS)
+    return own + bisect.bisect_left(later_ids, True, key=lambda token: backend.id_to_token(token) is None)
+
 
 def without_padding(backend: Backend) -> Backend:
     """A backend that neither pads nor truncates: this one, or else a copy, so the caller's stays as it is.
@@ -17,7 +27,7 @@ def without_padding(backend: Backend) -> Backend:
     """
     if backend.padding is None and backend.truncation is None:
         return backend
-    return _copy_without_padding(backend, backend.get_vocab_size())
+    return _copy_without_padding(backend, count_tokens(backend))
 
 
 @functools.lru_cache(maxsize=4)

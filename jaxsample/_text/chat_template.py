@@ -204,4 +204,5 @@ def _render_unfinished(conversation: list[Message], field: str, render: _Render)
     text, found, rest = render(conversation).rpartition(_END_MARKER.strip())
     if not found:
         raise refusal("cannot be done, since the chat template drops that text. Try a raw prompt.")
+    text = text.replace(_END_MARKER, "").replace(_END_MARKER.strip(), "")  # A template may repeat a text.
     return text if rest.startswith(" ") else text.rstrip()

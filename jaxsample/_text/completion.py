@@ -1,13 +1,12 @@
 """One output of a request, token by token: when it stops, its text and its logprobs."""
 
-import functools
 from collections.abc import Sequence
 
 from jaxsample._params.admission import Request
 from jaxsample._text.backend import Backend
 from jaxsample._text.detokenizer import Detokenizer
 from jaxsample._text.grammar import Grammar
-from jaxsample._text.logprobs import LogprobsRecorder, ScoreLists
+from jaxsample._text.logprobs import LogprobsRecorder, ScoreLists, UnreadLogprobs
 from jaxsample._text.outputs import CompletionOutput, FinishReason, note_held_text
 from jaxsample._text.repetition import RepetitionDetector
 from jaxsample._text.stats import StatsRecorder, TokenStats, check_like_earlier
@@ -79,7 +78,7 @@ class Completion:
             text = self._detokenizer.push(token) if self._detokenizer else ""
 
         if scores and self._logprobs:
-            self._logprobs.unbuilt.append((scores, len(text)))
+            self._logprobs.append(scores, len(text))
             self._cumulative_logprob += scores[1][0]  # type: ignore[operator]
         if stats:
             self._stats = self._stats or StatsRecorder(has_kept_ids=stats.kept_ids is not None)
@@ -132,7 +131,7 @@ class Completion:
             "".join(self._pieces[piece:]),
             self._token_ids[token:],
             self._cumulative_logprob,
-            self._logprobs and functools.partial(self._logprobs.read, token, len(self._token_ids)),  # type: ignore[arg-type]
+            self._logprobs and UnreadLogprobs(self._logprobs, token, len(self._token_ids)),  # type: ignore[arg-type]
             self.finish_reason,
             self._stop_reason,
         )

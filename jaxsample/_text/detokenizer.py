@@ -56,7 +56,7 @@ class Detokenizer:
     def push(self, token: int) -> str:
         """The text that `token` releases: nothing while a character is unfinished."""
         if self._known is None and (fixed := self._fixed_texts[token]):
-            self._ids, self._waiting_from = [token], 1
+            self._ids[:], self._waiting_from = (token,), 1
             return fixed
         if not self._has_text(token):
             return ""

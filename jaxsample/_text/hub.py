@@ -11,7 +11,7 @@ from typing import Any
 from jaxsample._extras import import_extra
 from jaxsample._params.errors import ParameterError
 
-_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFBIG)
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
 
 
 def model_folder(name_or_folder: str | os.PathLike, patterns: Sequence[str]) -> Path:
@@ -41,7 +41,7 @@ def model_folder(name_or_folder: str | os.PathLike, patterns: Sequence[str]) -> 
         return Path(hub.snapshot_download(name, allow_patterns=list(patterns), tqdm_class=LateBar))
     except Exception as error:  # The hub's client has no base class for its network, name and access errors.
         if fault := _disk_fault(error):
-            rule = f"could not be saved to disk: {fault}. Free some space, or set HF_HOME to another folder."
+            rule = f"could not be saved to disk: {fault}. Make room, or set HF_HOME to another folder."
             raise ParameterError("model", name, rule) from error
         rule = (
             f"is not a folder, and could not be fetched from the Hugging Face hub ({type(error).__name__}). "
@@ -61,6 +61,8 @@ def read_file(path: Path, refusal: Callable[[str], ParameterError]) -> bytes:
 def _disk_fault(error: BaseException | None) -> str | None:
     """The system's words for a failed write behind `error`. The hub's native code passes on only those."""
     while error is not None:
+        if isinstance(error, PermissionError) and error.filename:  # A refused connection names no file.
+            return error.strerror
         for fault in map(os.strerror, _DISK_FAULTS):
             if fault in str(error):
                 return fault

@@ -146,32 +146,36 @@ ScoreLists: TypeAlias = tuple[list[int], list[float], list[int]]
 
 
 class LogprobsRecorder:
-    """Collects scores, and on demand turns them into the container that a request asked for.
-
-    Attributes:
-        unbuilt: Where to append each position's scores, with how many characters its token added to the
-            text, or None for as many as the token has.
-    """
+    """Collects scores, and on demand turns them into the container that a request asked for."""
 
     def __init__(self, *, flat: bool, detokenizer: Detokenizer | None, unscored: int = 0) -> None:
         """Starts with `unscored` empty positions. Without a `detokenizer`, tokens get no text."""
-        self.unbuilt: collections.deque[tuple[ScoreLists, int | None]] = collections.deque()
+        # For each position that is not built: its count of ids, its width, and then its three lists.
+        # Kept as lists, they would have Python's garbage collector take longer than the stream itself.
+        self._unbuilt: collections.deque[Any] = collections.deque()
         self._detokenizer = detokenizer
         self._built: FlatLogprobs | list[Any] = (
             FlatLogprobs([0] * unscored, [0] * unscored) if flat else [None] * unscored
         )
 
+    def append(self, scores: ScoreLists, width: int | None = None) -> None:
+        """Adds a position. `width` is how many characters its token added to the text, if that is known."""
+        token_ids, values, ranks = scores
+        self._unbuilt.extend([len(token_ids), width, *token_ids, *values, *ranks])
+
     def read(self, start: int, end: int) -> Sequence[Position]:
         """The positions from `start` up to `end`. Later ones do not change the result."""
         with _BUILD_LOCK:
             for _ in range(end - len(self._built)):
-                self._build(*self.unbuilt.popleft())
+                self._build_next()
             if start == 0 and isinstance(self._built, FlatLogprobs):
                 return self._built._first(end)
             return self._built[start:end]
 
-    def _build(self, scores: ScoreLists, width: int | None) -> None:
-        token_ids, values, ranks = scores
+    def _build_next(self) -> None:
+        take = self._unbuilt.popleft
+        count, width = take(), take()
+        scores = token_ids, values, ranks = [[take() for _ in range(count)] for _ in Scores._fields]
         if PAD in token_ids:
             kept = [entry for entry in zip(*scores, strict=True) if entry[0] != PAD]
             token_ids, values, ranks = map(list, zip(*kept, strict=True))
@@ -180,6 +184,15 @@ class LogprobsRecorder:
             self._built._append(token_ids, values, ranks, texts)
         else:
             self._built.append(_position(token_ids, values, ranks, texts))
+
+
+@dataclasses.dataclass(slots=True)
+class UnreadLogprobs:
+    """Stands in an output for the positions from `start` up to `end`, until they are read."""
+
+    recorder: LogprobsRecorder
+    start: int
+    end: int
 
 
 def _texts(detokenizer: Detokenizer, token_ids: list[int], width: int | None) -> Sequence[str | None]:

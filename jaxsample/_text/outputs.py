@@ -1,7 +1,6 @@
 """A request's results, shaped like vLLM's, and their JSON forms."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -9,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._text.logprobs import Position
+from jaxsample._text.logprobs import Position, UnreadLogprobs
 from jaxsample._text.openai_logprobs import JSON_FLOOR, chat_form, completion_form, echoed_prompt, floored
 from jaxsample._text.stats import OutputStats, SamplingMask
 from jaxsample._text.tokenizer import AnyTokenizer, backend_of
@@ -89,7 +88,7 @@ class CompletionOutput:
 
 
 class _BuiltOnRead:
-    """Lets a stream set `logprobs` to a `functools.partial`, which its result replaces when it is first read.
+    """Lets a stream set `logprobs` to an `UnreadLogprobs`, and builds the logprobs when they are first read.
 
     So a reader gets real lists and dicts, and the loop that decodes does not pay for them.
     """
@@ -97,11 +96,11 @@ class _BuiltOnRead:
     def __get__(self, output: CompletionOutput | None, owner: type) -> Sequence[Position] | None:
         if output is None:
             return None  # The field's default.
-        if isinstance(value := output.__dict__["logprobs"], functools.partial):
-            value = output.__dict__["logprobs"] = value()
+        if isinstance(value := output.__dict__["logprobs"], UnreadLogprobs):
+            value = output.__dict__["logprobs"] = value.recorder.read(value.start, value.end)
         return value
 
-    def __set__(self, output: CompletionOutput, value: Sequence[Position] | functools.partial | None) -> None:
+    def __set__(self, output: CompletionOutput, value: Sequence[Position] | UnreadLogprobs | None) -> None:
         output.__dict__["logprobs"] = value
 
 

@@ -57,7 +57,8 @@ class PromptScores:
             tokens = self._prompt_ids[self._next : self._next + count]
             vocab_size = self._request.config.vocab_size
             scores = read_scores("prompt_logprobs", logprobs, tokens, params.prompt_logprobs, vocab_size)
-            self._recorder.unbuilt.extend((entry, None) for entry in scores)
+            for entry in scores:
+                self._recorder.append(entry)
         self._next += count
         if params.prompt_logprob_token_ids:
             self._chunks.append(np.asarray(candidates))

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from jaxsample._text.backend import Backend
+from jaxsample._text.backend import Backend, count_tokens
 
 REPLACEMENT = "\ufffd"
 
@@ -34,7 +34,7 @@ class Vocabulary:
         steps = _decoder_steps(backend)
         self._step_types = {step["type"] for step in steps}
         self._is_context_free = _is_context_free(steps)
-        self.ordinary_token = next(filter(self._is_ordinary, range(backend.get_vocab_size())), None)
+        self.ordinary_token = next(filter(self._is_ordinary, range(count_tokens(backend))), None)
         self._ordinary_text = "" if self.ordinary_token is None else self.decode([self.ordinary_token])
         self.fixed_texts = _Memo(self._fixed_text)
 
@@ -63,7 +63,7 @@ class Vocabulary:
     def _text_in_the_middle(self, token: int) -> str | None:
         if not self._is_context_free or self.ordinary_token is None:
             return None
-        return self.decode([self.ordinary_token, token])[len(self._ordinary_text) :]
+        return self.backend.decode([self.ordinary_token, token], False)[len(self._ordinary_text) :]
 
     def _fixed_text(self, token: int) -> str | None:
         text = None if token in self.added else self._text_in_the_middle(token)
@@ -72,7 +72,7 @@ class Vocabulary:
 
 def vocabulary_of(backend: Backend) -> Vocabulary:
     """The shared `Vocabulary` of a tokenizer."""
-    return _cached_vocabulary(backend, backend.get_vocab_size())
+    return _cached_vocabulary(backend, count_tokens(backend))
 
 
 @functools.lru_cache(maxsize=8)
