@@ -11,6 +11,7 @@ import pytest
 import jaxsample as js
 from jaxsample._cli import flags
 from jaxsample._cli import run as cli
+from tests.generation.test_prompts import with_bos
 from tests.generation.toy import speller
 
 MODEL = speller()
@@ -154,6 +155,12 @@ def test_a_warning_is_one_line(run):
         (["hi", "--beam-width", "2", "--drafts", "3"], "--drafts"),
         (["hi", "--model", "not a model name"], "not a folder"),
         (["hi", "--model", os.path.dirname(__file__)], "has no config.json"),
+        (["hi", "--params", '{"version": 1}', "--model-defaults"], "--model-defaults has no unset field"),
+        (["hi", "--params", '{"version": 1}', "--beam-width", "2"], "not a beam search"),
+        (["hi", "--params", "@~nobody-at-all/p.json"], "cannot be read"),
+        (["hi", "--top-k", "many" * 9999], "--top-k"),
+        (["hi", "word" * 9999], "in quotes"),
+        (["long " * 10**6], "has 5000006 characters"),
         (["hi", "--self-test"], "no other arguments"),
         (["x" * 200], "Shorten the prompt"),
         (["", "--raw"], "is empty"),
@@ -163,7 +170,7 @@ def test_a_warning_is_one_line(run):
 def test_a_bad_command_gets_one_clear_line(run, argv, cause):
     status, out, err = run(*argv)
     assert (status, out, err.count("\n")) == (2, "", 1)
-    assert cause in err
+    assert cause in err and len(err) < 400
 
 
 def test_a_missing_extra_says_what_to_install(monkeypatch, capsys):
@@ -205,6 +212,23 @@ def test_the_process_ends_quietly_even_without_extras_or_utf8(end, status):
         assert child.stdout.readline() == b"\\u20ac\n"
         end(child)
         assert (child.stderr.read(), child.wait()) == (b"", status)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_gets_one_line():
+    with open("/dev/full", "w") as full:
+        child = subprocess.run([sys.executable, "-c", ENDLESS, "hi"], stdout=full, stderr=subprocess.PIPE)
+    assert (child.returncode, child.stderr) == (
+        1,
+        b"jaxsample: cannot write the output: No space left on device.\n",
+    )
+
+
+@pytest.mark.parametrize("argv", [["hi"], ["--raw", "hi"], ["--raw", "</s>hi"], ["hi", "--beam-width", "2"]])
+def test_a_prompt_has_one_bos(run, monkeypatch, argv):
+    monkeypatch.setattr(cli, "load_model", lambda name: with_bos(MODEL))
+    ids = json.loads(run(*argv, "--json", "--max-tokens", "1")[1])["prompt_token_ids"]
+    assert (ids[0], ids.count(256)) == (256, 1)
 
 
 @pytest.mark.parametrize("max_tokens", [None, 16])

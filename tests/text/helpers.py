@@ -16,7 +16,7 @@ from jaxsample._text.stream import RequestStream
 from jaxsample._text.tokenizer import Tokenizer, load_tokenizer
 
 EOS = 2
-PROMPT = [21350, 42]  # "Say:"
+PROMPT = [21350, 42]  # "Answer:"
 CONFIG = SamplerConfig(vocab_size=49152, eos_token_ids=[EOS])
 
 

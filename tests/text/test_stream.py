@@ -1,16 +1,21 @@
+import copy
 import itertools
+import json
 import sys
+from types import SimpleNamespace
 
 import hypothesis
 import hypothesis.strategies as st
 import numpy as np
 import pytest
 import tokenizers
+from tokenizers import decoders
 
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.sampling import SamplingParams
 from jaxsample._text import detokenizer
+from jaxsample._text.stop_strings import StopIndex, StopStrings
 from jaxsample._text.stream import RequestStream
 from tests import conformance
 from tests.text.helpers import CONFIG, EOS, PROMPT, byte_level, encode, scores, sentencepiece, stream
@@ -166,6 +171,68 @@ def test_a_push_does_the_same_work_late_as_early(cycle, monkeypatch):
 
 @quick
 @hypothesis.given(
+    st.lists(st.text("ab", max_size=4), max_size=8),
+    st.lists(st.text("abc", min_size=1, max_size=5), min_size=1, max_size=12),
+    st.booleans(),
+)
+def test_the_stop_string_that_ends_first_wins_and_then_the_one_listed_first(texts, stops, include):
+    whole = "".join(texts)
+    matches = ((end, stop) for end in range(len(whole) + 1) for stop in stops if whole[:end].endswith(stop))
+    end, expected = next(matches, (len(whole), None))
+    finder, released, found = StopStrings(StopIndex(stops), include=include), "", None
+    for text in texts:
+        piece, found = finder.push(text, may_stop=True)
+        released += piece
+        if found:
+            break
+    assert found == expected
+    assert released + finder.held_text() == whole[: end if include else end - len(expected or "")]
+
+
+def test_a_push_makes_no_more_calls_for_thousands_of_stop_strings_than_for_a_few():
+    def calls(count):
+        s = stream(CONFIG.clone(max_stop_strings=count), stop=[f"{i} cat" for i in range(count)])
+        s.push([253, 2644])
+        events = []
+        sys.setprofile(lambda *event: events.append(event))
+        s.push([253, 2644])
+        sys.setprofile(None)
+        assert s.push(encode("2 cat")).outputs[0].stop_reason == "2 cat"
+        return len(events)
+
+    assert calls(5000) == calls(3)
+
+
+DECODERS = {
+    "Metaspace": [decoders.Metaspace()],
+    "Gemma's": [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()],
+    "WordPiece": [decoders.WordPiece("▁")],
+    "a replacement across tokens": [decoders.Fuse(), decoders.Replace("tb", "t-b")],
+}
+
+
+@pytest.mark.parametrize("name", DECODERS)
+@quick
+@hypothesis.given(ids=st.lists(st.integers(259, 269), min_size=1, max_size=8))
+def test_the_text_is_what_the_tokenizer_decodes_whatever_its_decoder(name, ids):
+    backend = copy.deepcopy(sentencepiece().backend)
+    backend.decoder = decoders.Sequence(DECODERS[name])
+    text = stream(prompt=[260], tokenizer=backend).push(ids).outputs[0].text
+    assert "a" + text == backend.decode([260, *ids])
+
+
+@pytest.mark.parametrize("text", [" cat", "  a", " "])
+def test_the_first_space_is_kept_only_where_a_grammar_has_counted_it(text):
+    tokenizer = sentencepiece()
+    config = CONFIG.clone(vocab_size=tokenizer.vocab_size)
+    ids = [*(tokenizer.encode(text[1:]) or byte_tokens(b" ")), EOS]
+    constrained = stream(config, [1], tokenizer, structured_outputs={"choice": [text]})
+    assert constrained.push(ids).outputs[0].text == text
+    assert stream(config, [1], tokenizer).push(ids).outputs[0].text == text[1:]
+
+
+@quick
+@hypothesis.given(
     st.lists(st.integers(5, 6), min_size=1, max_size=30),
     st.integers(0, 3),
     st.integers(0, 3),
@@ -218,6 +285,47 @@ def test_earlier_results_do_not_change():
     assert (first.text, first.token_ids, len(first.logprobs)) == (" a", [253], 1)
 
 
+def stats(logprob, entropy, num_kept, kept_ids=None):
+    kept_ids = None if kept_ids is None else np.int32(kept_ids)
+    return SimpleNamespace(
+        logprob=np.float32(logprob),
+        entropy=np.float32(entropy),
+        num_kept=np.int32(num_kept),
+        kept_ids=kept_ids,
+    )
+
+
+def test_statistics_have_one_entry_for_each_token_and_a_delta_has_only_its_own():
+    s = stream(output_kind="DELTA")
+    first = s.push(253, stats=stats(-1, 0.5, 2, [7, 253, -1])).outputs[0]
+    row = stats(
+        [-np.inf, 0, -3, 0], [1, 0, 1, 0], [3, 1, 1, 0], [[9, 8, 7], [EOS, -1, -1], [5] * 3, [-1] * 3]
+    )
+    second = s.push([9, EOS, 5, -1], stats=row).outputs[0]
+    assert vars(first.stats) == {"logprob": [-1], "entropy": [0.5], "num_kept": [2]}
+    assert (first.sampling_mask.token_ids, second.sampling_mask.token_ids) == ([[7, 253]], [[9, 8, 7], [EOS]])
+    whole = json.loads(json.dumps(s.result().outputs[0].to_dict(), allow_nan=False))
+    assert whole["stats"] == {"logprob": [-1, -9999, 0], "entropy": [0.5, 1, 0], "num_kept": [2, 3, 1]}
+    assert whole["sampling_mask"] == {"token_ids": [[7, 253], [9, 8, 7], [EOS]]}
+
+
+def test_statistics_and_kept_ids_are_absent_unless_given():
+    plain = stream().push(253).outputs[0]
+    assert (plain.stats, plain.sampling_mask, list(plain.to_dict())[-1]) == (None, None, "stop_reason")
+    assert stream().push(253, stats=stats(-1, 1, 2)).outputs[0].sampling_mask is None
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), list(itertools.permutations([None, stats(0, 0, 1), stats(0, 0, 1, [5])], 2))
+)
+def test_statistics_for_only_some_tokens_are_refused(first, second):
+    s = stream()
+    s.push(5, stats=first)
+    with pytest.raises(ParameterError, match=r"^stats=.*every push"):
+        s.push(5, stats=second)
+    assert s.result().outputs[0].token_ids == [5]
+
+
 def test_padding_from_verify_is_dropped():
     s = stream()
     assert s.push([-1, -1]) is None
@@ -241,6 +349,11 @@ def test_what_is_no_row_of_ids_is_refused_and_changes_nothing(tokens):
         ("prompt_ids", lambda: stream(prompt=[49152])),
         ("prompt_ids", lambda: stream(prompt=[5] * 8192)),
         ("tokenizer", lambda: stream(tokenizer="a name")),
+        ("presence_penalty", lambda: stream(CONFIG.clone(pin=set()), presence_penalty=1)),
+        ("logprobs", lambda: stream(CONFIG.clone(pin=set()), logprobs=1)),
+        ("stats", lambda: stream().push([5, 6], stats=stats([-1], [2], [3]))),
+        ("stats", lambda: stream().push(5, stats=stats(-1, 2, 3, [[5], [6]]))),
+        ("stats", lambda: stream().push(5, stats={"logprob": -1})),
         ("n", lambda: stream(n=10**9)),
         ("detokenize", lambda: RequestStream(SamplingParams(), CONFIG, PROMPT)),
         (

@@ -1,15 +1,20 @@
+import copy
+import errno
 import json
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+from tokenizers.processors import TemplateProcessing
 
+import jaxsample as js
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._text.tokenizer import load_tokenizer
-from tests.text.helpers import byte_level, sentencepiece, stream
+from jaxsample._text.tokenizer import Tokenizer, load_tokenizer
+from tests.text.helpers import allowed, byte_level, sentencepiece, stream
 
 HELLO = [{"role": "user", "content": "Hi {{ 1 + 1 }}"}]
 
@@ -74,14 +79,96 @@ def test_a_template_that_fails_says_why(folder, template, reason):
     ("name", "text", "reason"),
     [
         ("tokenizer.json", "{}", "no readable tokenizer.json"),
+        ("tokenizer.json", json.dumps({"version": "9\n" * 9999}), "^[^\n]{,400}$"),
+        ("chat_template.jinja", "café", "chat_template.jinja.*not UTF-8"),
         ("generation_config.json", '{"eos_token_id": 2,}', "generation_config.*not valid JSON.*line 1"),
         ("generation_config.json", '{"eos_token_id": "</s>"}', "generation_config.eos_token_id"),
     ],
 )
 def test_a_broken_file_is_named(folder, name, text, reason):
-    (folder / name).write_text(text)
+    (folder / name).write_text(text, "latin-1")
     with pytest.raises(ParameterError, match=reason):
         load_tokenizer(folder)
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer_config.json"])
+def test_a_file_that_cannot_be_opened_is_named(folder, name):
+    (folder / name).unlink(missing_ok=True)
+    (folder / name).mkdir()
+    with pytest.raises(ParameterError, match=f"{name}.*cannot be read"):
+        load_tokenizer(folder)
+
+
+def test_more_templates_are_read_from_their_folder(folder):
+    (folder / "chat_template.jinja").write_text("plain")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "tool_use.jinja").write_text("with tools")
+    render = load_tokenizer(folder).apply_chat_template
+    assert (render(HELLO), render(HELLO, tools=[{}])) == ("plain", "with tools")
+
+
+@pytest.mark.parametrize(
+    ("around", "text", "tokens"),
+    [
+        ("<s> $A", "a", "<s> ▁a"),
+        ("<s> $A", "<s>a", "<s> ▁a"),
+        ("<s> $A", "\n<s>a", "▁ <0x0A> <s> ▁a"),
+        ("<s> $A", "a<s>", "<s> ▁a <s>"),
+        ("<s> $A", "", "<s>"),
+        ("<s> $A </s>", "<s>a", "<s> ▁a"),
+        ("<s> $A </s>", "a</s>", "<s> ▁a </s>"),
+        ("<s> </s> $A", "<s></s>a", "<s> </s> ▁a"),
+    ],
+)
+def test_special_tokens_that_a_text_has_are_not_added_again(around, text, tokens):
+    backend = copy.deepcopy(sentencepiece().backend)
+    backend.post_processor = TemplateProcessing(around, special_tokens=[("<s>", 1), ("</s>", 2)])
+    assert " ".join(map(backend.id_to_token, Tokenizer(backend).encode(text))) == tokens
+    for add in (True, False):
+        assert Tokenizer(backend).encode(text, add) == backend.encode(text, add_special_tokens=add).ids
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda backend: backend, Tokenizer, lambda backend: SimpleNamespace(backend_tokenizer=backend)]
+)
+def test_a_callers_padding_and_truncation_have_no_effect_and_stay_on(wrap):
+    def results(tokenizer):
+        config = js.SamplerConfig(vocab_size=sentencepiece().vocab_size, eos_token_ids=[2])
+        constrained = stream(config, [1], tokenizer, structured_outputs={"choice": ["cat a b"]})
+        return (
+            stream(config, [1], tokenizer, bad_words=["a", "a cat a b"]).params.bad_words_token_ids,
+            allowed(constrained, config),
+            js.detect_watermark("a cat a b.", js.WatermarkConfig(key=1), tokenizer=tokenizer),
+        )
+
+    backend = copy.deepcopy(sentencepiece().backend)
+    backend.enable_padding(length=9, direction="left")
+    backend.enable_truncation(2)
+    before = backend.to_str()
+    assert results(wrap(backend)) == results(sentencepiece())
+    assert Tokenizer(backend).encode("a cat a") == sentencepiece().encode("a cat a")
+    assert backend.to_str() == before
+
+
+@pytest.mark.parametrize("pads", [False, True])
+def test_a_token_that_is_added_later_is_seen(pads):
+    backend = copy.deepcopy(sentencepiece().backend)
+    if pads:
+        backend.enable_padding()
+    new = backend.get_vocab_size()
+    assert stream(prompt=[260], tokenizer=backend).push([260, new]).outputs[0].text == "a"
+    backend.add_tokens(["<new>"])
+    assert stream(prompt=[260], tokenizer=backend).push([260, new]).outputs[0].text.endswith("<new>")
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_download_that_cannot_be_saved_blames_the_disk(monkeypatch, code):
+    def fail(*args, **kwargs):
+        raise RuntimeError("The download failed") from OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
+    with pytest.raises(ParameterError, match=f"could not be saved to disk: {os.strerror(code)}"):
+        load_tokenizer("some/model")
 
 
 def test_an_unknown_model_gets_one_line(monkeypatch):
