@@ -24,6 +24,7 @@ _TOKENIZING_OPTIONS = (
     "sanitize_control_tokens",
     "tokenizer_kwargs",
 )
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 # Markers are digits and brackets, which a template's filters leave alone. This one ends in a space, so that
 # its fate shows whether the template trims.
@@ -168,7 +169,7 @@ def _roles_that_take_parts(conversation: list[Message], render: _Render) -> Coll
     roles = list(dict.fromkeys(message["role"] for message in conversation if _parts(message)))
     if not roles or takes_parts(roles):
         return roles
-    return [role for role in roles if takes_parts([role])]
+    return [role for role in _USUAL_ROLES if role in roles and takes_parts([role])]
 
 
 def _with_parts_joined(conversation: list[Message], roles_left_alone: Collection[str]) -> list[Message]:

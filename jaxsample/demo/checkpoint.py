@@ -30,7 +30,6 @@ _SUPPORTED = {
     "mlp_bias": False,
     "rope_interleaved": False,
     "partial_rotary_factor": 1,
-    "use_sliding_window": False,
     "quantization_config": None,
 }
 # For each kind of rotary scaling, the settings that it needs.
@@ -91,6 +90,8 @@ def read_architecture(entries: dict[str, Any], refusal: Refusal) -> LlamaConfig:
     for name, value in _SUPPORTED.items():
         if entries.get(name, value) != value:
             raise refusal(f"has {name}={reprlib.repr(entries[name])}, which is not implemented")
+    if model_type != "llama" and entries.get("use_sliding_window"):
+        raise refusal("has use_sliding_window=True, which is not implemented")
     try:
         config = LlamaConfig.model_validate(entries)
     except pydantic.ValidationError as error:
