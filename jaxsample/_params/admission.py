@@ -2,15 +2,15 @@
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Collection
 from typing import Any
 
 from jaxsample._params.config import SamplerConfig, check_config, check_ids
-from jaxsample._params.errors import ParameterError
+from jaxsample._params.errors import ParameterError, quote, warn
 from jaxsample._params.frozen import FrozenList
 from jaxsample._params.sampling import SamplingParams
 from jaxsample._params.structured import read_constraint
+from jaxsample._params.words import bad_words_token_ids, warn_of_skipped_stops
 
 _ID_LISTS = (
     "stop_token_ids",
@@ -58,11 +58,23 @@ def resolve(
         params: The request. It is not changed.
         config: The model's and the server's settings.
         prompt_length: If given, the checks that need it are made too.
-        tokenizer: Needed only for `bad_words`: anything with `encode(text, add_special_tokens=False)`.
+        tokenizer: Needed only for `bad_words`: anything with `encode(text, add_special_tokens=False)`. A
+            `tokenizers.Tokenizer`, bare or wrapped, also reveals a `stop` that can never match.
     """
     if not isinstance(params, SamplingParams):
         raise ParameterError("params", params, "is not a SamplingParams. For a dict, use its from_request.")
     check_config(config)
+    try:
+        return _resolve(params, config, prompt_length, tokenizer)
+    except ParameterError as error:
+        if error.parameter in params._request_keys:
+            raise params._refusal(error.parameter, getattr(params, error.parameter), error.rule) from None
+        raise
+
+
+def _resolve(
+    params: SamplingParams, config: SamplerConfig, prompt_length: int | None, tokenizer: Any
+) -> Request:
     _check_against_config(params, config)
     room = None if prompt_length is None else _room(params, config, prompt_length)
     _check_prompt_positions(params, config, prompt_length)
@@ -82,18 +94,22 @@ def resolve(
                 dict.fromkeys([*params.stop_token_ids, *config.eos_token_ids[1:]])
             )
     if params.bad_words:
-        changes["bad_words_token_ids"] = _bad_words_token_ids(params, config, tokenizer)
+        changes["bad_words_token_ids"] = bad_words_token_ids(params, tokenizer, config.vocab_size)
 
     params = params._unchecked(**changes)
     eos_token_id = config.eos_token_ids[0] if config.eos_token_ids and not params.ignore_eos else None
     request = Request(params, config, eos_token_id, all_stop_ids)
     _check_something_is_left(request)
+    warn_of_skipped_stops(params, tokenizer, {eos_token_id, *params.stop_token_ids})
     return request
 
 
 def _check_limit(name: str, value: Any, count: int, setting: str, limit: int | None) -> None:
     if limit is not None and count > limit:
-        rule = f"asks for {count}, over the limit of {limit}. Ask for fewer, or raise the config's {setting}."
+        rule = (
+            f"asks for {quote(count)}, over the limit of {limit}. "
+            f"Ask for fewer, or raise the config's {setting}."
+        )
         raise ParameterError(name, value, rule)
 
 
@@ -118,7 +134,7 @@ def _check_against_config(params: SamplingParams, config: SamplerConfig) -> None
             "logprob_token_ids", ids, len(ids), "max_logprob_token_ids", config.max_logprob_token_ids
         )
         if params.logprobs not in (None, len(ids)):
-            rule = f"has {len(ids)} ids, but logprobs={params.logprobs}. Leave logprobs out."
+            rule = f"has {len(ids)} ids, but logprobs={quote(params.logprobs)}. Leave logprobs out."
             raise ParameterError("logprob_token_ids", ids, rule)
     elif params.logprobs is not None:
         _check_logprob_count("logprobs", params.logprobs, params.logprobs, config)
@@ -196,7 +212,7 @@ def _is_watermarked(params: SamplingParams, config: SamplerConfig) -> bool:
         return False
     if params.temperature == 0 or params.trace_decode_token_ids is not None:
         if params.watermarking:
-            warnings.warn("watermarking=True cannot mark a greedy request or a replayed trace.", stacklevel=3)
+            warn("watermarking=True cannot mark a greedy request or a replayed trace.")
         return False
     return params.watermarking is not False or config.watermark.enforce
 
@@ -222,24 +238,6 @@ def _replay(params: SamplingParams, room: int | None) -> dict[str, Any]:
         "stop": FrozenList(),
         "stop_token_ids": FrozenList(),
     }
-
-
-def _bad_words_token_ids(params: SamplingParams, config: SamplerConfig, tokenizer: Any) -> FrozenList:
-    """The caller's own sequences, then each word as it starts a text and as it follows a space."""
-    if tokenizer is None:
-        rule = "needs a tokenizer. Pass tokenizer=, or give the words as bad_words_token_ids."
-        raise ParameterError("bad_words", params.bad_words, rule)
-    sequences = list(params.bad_words_token_ids or ())
-    for word in params.bad_words:
-        for form in (word.lstrip(), " " + word.lstrip()):
-            encoded = tokenizer.encode(form, add_special_tokens=False)
-            ids = FrozenList(getattr(encoded, "ids", encoded))  # A bare `tokenizers.Tokenizer` wraps them.
-            if not ids:
-                rule = "holds a word that is blank or has no tokens. To ban spaces, use bad_words_token_ids."
-                raise ParameterError("bad_words", params.bad_words, rule)
-            check_ids("bad_words", ids, config.vocab_size)
-            sequences.append(ids)
-    return FrozenList(dict.fromkeys(sequences))
 
 
 def _check_something_is_left(request: Request) -> None:

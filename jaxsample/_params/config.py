@@ -6,17 +6,30 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from jaxsample._params.errors import ParameterError
+from jaxsample._params.errors import ParameterError, quote
 from jaxsample._params.fields import Bool, Count, Int, Positive, Tuple, Word, one_or_many
-from jaxsample._params.sampling import IDS_RULE, MAX_CHILDREN
+from jaxsample._params.sampling import IDS_RULE, MAX_CHILDREN, SamplingParams
 from jaxsample._params.thinking import ThinkingMarkers
-from jaxsample._params.validated import Validated, field, flag, nested
+from jaxsample._params.validated import Validated, field, flag, nested, suggestion
 from jaxsample._params.watermark import WatermarkConfig
 
 MAX_VOCAB_SIZE = 2**20
 
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 Implementation = Literal["xla", "native", "pallas"]
+
+_PINNED_FIELDS = {
+    name: spec.metadata["pin"] for name, spec in SamplingParams._fields.items() if spec.metadata["pin"]
+}
+PIN_NAMES = frozenset(
+    [
+        "all",
+        "wide_lists",
+        "on_host",
+        *_PINNED_FIELDS,
+        *(pin for pin in _PINNED_FIELDS.values() if pin is not True),
+    ]
+)
 
 _Ids = Annotated[Tuple[Int], AfterValidator(lambda ids: tuple(dict.fromkeys(ids)))]
 _Names = Annotated[frozenset[str], BeforeValidator(lambda names: frozenset(_name_list(names)))]
@@ -124,6 +137,9 @@ class SamplerConfig(Validated):
         )
 
     def _check(self) -> None:
+        if isinstance(self.pin, frozenset):
+            for name in sorted(self.pin - PIN_NAMES):
+                raise ParameterError("pin", name, f"is no feature. {suggestion(name, PIN_NAMES)}")
         check_ids("eos_token_ids", self.eos_token_ids, self.vocab_size)
         check_ids("masked_token_ids", self.masked_token_ids, self.vocab_size)
         if len(self.masked_token_ids) == self.vocab_size:
@@ -144,5 +160,8 @@ def check_ids(name: str, ids: Collection[int] | None, vocab_size: int, *, lowest
     """Refuses, by `name`, ids that the vocabulary does not have."""
     if ids and (min(ids) < lowest or max(ids) >= vocab_size):
         outside = min(ids) if min(ids) < lowest else max(ids)
-        rule = f"holds the id {outside}, outside [{lowest}, {vocab_size}). Use ids of this model's tokenizer."
+        rule = (
+            f"holds the id {quote(outside)}, outside [{lowest}, {vocab_size}). "
+            "Use ids of this model's tokenizer."
+        )
         raise ParameterError(name, ids, rule)

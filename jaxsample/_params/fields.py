@@ -1,5 +1,7 @@
 """The pydantic types that fields are declared with. All of them take NumPy scalars and arrays too."""
 
+import decimal
+import math
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, TypeVar
 
@@ -22,6 +24,17 @@ def _number(value: Any) -> Any:
     return value
 
 
+def _exact(value: Any) -> Any:
+    """Refuses a float that may be another integer, rounded. A round number such as 1e18 is taken as meant."""
+    if (
+        isinstance(value, float)
+        and 2**53 <= abs(value) < math.inf
+        and decimal.Decimal(f"{value:.15g}") != value
+    ):
+        raise ValueError("a float this large may have been rounded, so write it as an integer or a string")
+    return value
+
+
 def _items(value: Any) -> Any:
     value = plain(value)
     is_collection = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
@@ -39,7 +52,7 @@ def _first_occurrences(items: list) -> FrozenList:
 
 
 Bool = Annotated[bool, BeforeValidator(plain)]
-Int = Annotated[int, BeforeValidator(_number)]
+Int = Annotated[int, BeforeValidator(lambda value: _exact(_number(value)))]
 Float = Annotated[float, BeforeValidator(_number)]
 Count = Annotated[Int, Field(ge=0)]
 Positive = Annotated[Int, Field(ge=1)]

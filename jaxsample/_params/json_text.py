@@ -15,7 +15,9 @@ def parse_json(document: JsonObject, refuse: Callable[[str], ParameterError]) ->
     if isinstance(document, str | bytes):
         try:
             # Given bytes, json skips a byte-order mark; given text, it would not.
-            parsed = json.loads(document.encode() if isinstance(document, str) else document)
+            parsed = json.loads(
+                document.encode() if isinstance(document, str) else document, parse_float=_float
+            )
         except ValueError as error:
             rule = f"is not valid JSON: {error}. Save it as UTF-8, in double quotes, with no comments."
             raise refuse(rule) from None
@@ -24,3 +26,10 @@ def parse_json(document: JsonObject, refuse: Callable[[str], ParameterError]) ->
     if not isinstance(parsed, Mapping) or not all(isinstance(name, str) for name in parsed):
         raise refuse(f"must be a JSON object, {{...}}, but is a {type(parsed).__name__}.")
     return dict(parsed)
+
+
+def _float(literal: str) -> float:
+    """An integer that is written with ".0" stays exact, even where a float would round it."""
+    whole, _, fraction = literal.partition(".")
+    is_integer = bool(fraction) and not fraction.strip("0")
+    return int(whole) if is_integer and int(whole) != float(literal) else float(literal)

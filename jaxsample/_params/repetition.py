@@ -1,5 +1,6 @@
 """When an output counts as stuck in a loop."""
 
+from jaxsample._params.errors import quote
 from jaxsample._params.fields import Count, Int
 from jaxsample._params.validated import Validated, field
 
@@ -21,7 +22,7 @@ class RepetitionDetectionParams(Validated):
 
     def _check(self) -> None:
         if self.min_pattern_size > self.max_pattern_size:
-            rule = f"is over max_pattern_size={self.max_pattern_size}. Lower it, or raise that."
+            rule = f"is over max_pattern_size={quote(self.max_pattern_size)}. Lower it, or raise that."
             raise self._refusal("min_pattern_size", self.min_pattern_size, rule)
         if self.max_pattern_size and self.min_count < 2:
             rule = "must be 2 or more, since one copy is no repetition. Try 3."

@@ -2,7 +2,6 @@
 
 import enum
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Self
 
@@ -10,7 +9,7 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from jaxsample._params import foreign, request_body, stored
-from jaxsample._params.errors import ParameterError
+from jaxsample._params.errors import ParameterError, quote, warn
 from jaxsample._params.fields import (
     Bool,
     Count,
@@ -25,7 +24,7 @@ from jaxsample._params.fields import (
     plain,
 )
 from jaxsample._params.frozen import FrozenDict, FrozenList, freeze
-from jaxsample._params.generation_config import default_fields
+from jaxsample._params.generation_config import with_model_defaults
 from jaxsample._params.json_text import JsonObject
 from jaxsample._params.repetition import RepetitionDetectionParams
 from jaxsample._params.structured import StructuredOutputsParams
@@ -54,8 +53,7 @@ class RequestOutputKind(enum.Enum):
 
 def _raise_tiny(temperature: float) -> float:
     if 0 < temperature < _MIN_TEMPERATURE:
-        message = f"temperature={temperature} was raised to {_MIN_TEMPERATURE}. Use 0 for greedy decoding."
-        warnings.warn(message, stacklevel=2)
+        warn(f"temperature={temperature} was raised to {_MIN_TEMPERATURE}. Use 0 for greedy decoding.")
         return _MIN_TEMPERATURE
     return temperature
 
@@ -127,58 +125,66 @@ class SamplingParams(Validated):
     """
 
     n: Positive = field("must be an integer from 1. Use 1 for a single output.", default=1)
-    presence_penalty: _Penalty = field(_PENALTY_RULE, default=0.0)
-    frequency_penalty: _Penalty = field(_PENALTY_RULE, default=0.0)
+    presence_penalty: _Penalty = field(_PENALTY_RULE, default=0.0, pin="penalties")
+    frequency_penalty: _Penalty = field(_PENALTY_RULE, default=0.0, pin="penalties")
     repetition_penalty: Annotated[Float, Field(ge=1e-6, le=1e6)] = field(
-        "must be a number in [1e-6, 1e6]. Use 1 for no penalty.", default=1.0
+        "must be a number in [1e-6, 1e6]. Use 1 for no penalty.", default=1.0, pin="penalties"
     )
-    temperature: Temperature = field(TEMPERATURE_RULE, default=1.0)
+    temperature: Temperature = field(TEMPERATURE_RULE, default=1.0, pin=True)
     top_p: Annotated[Float, Field(gt=0, le=1)] = field(
         "must be a number in (0, 1]. Use 1 to keep every token, or temperature=0 for the likeliest.",
         default=1.0,
+        pin=True,
     )
-    top_k: _CountOrOff = field("must be an integer from -1. Use 0 or -1 to keep every token.", default=0)
-    min_p: Fraction = field("must be a number in [0, 1]. Use 0 to keep every token.", default=0.0)
+    top_k: _CountOrOff = field(
+        "must be an integer from -1. Use 0 or -1 to keep every token.", default=0, pin=True
+    )
+    min_p: Fraction = field("must be a number in [0, 1]. Use 0 to keep every token.", default=0.0, pin=True)
     seed: _Seed | None = field(
-        "must be an integer in [-2**63, 2**63). Leave it out for an unseeded request.", default=None
+        "must be an integer in [-2**63, 2**63). Leave it out for an unseeded request.", default=None, pin=True
     )
     sample_index: Annotated[Count, Field(lt=2**30)] = field(
         "must be an integer in [0, 2**30). Leave it out: children() sets it.", default=0
     )
 
     logit_bias: _Biases | None = field(
-        "must map integer token ids to finite float32 numbers. Use -inf to ban a token.", default=None
+        "must map integer token ids to finite float32 numbers. Use -inf to ban a token.",
+        default=None,
+        pin=True,
     )
-    allowed_token_ids: List[Int] | None = field(IDS_RULE, default=None)
-    bad_words: Distinct[Word] = field("must be a list of non-empty strings.", default=FrozenList())
+    allowed_token_ids: List[Int] | None = field(IDS_RULE, default=None, pin=True)
+    bad_words: Distinct[Word] = field("must be a list of non-empty strings.", default=FrozenList(), pin=True)
     bad_words_token_ids: List[Annotated[List[Int], Field(min_length=1)]] | None = field(
         "must be a list of non-empty lists of token ids, such as [[5], [7, 8]].", default=None
     )
     structured_outputs: Annotated[StructuredOutputsParams | None, nested(StructuredOutputsParams)] = field(
-        "must be a StructuredOutputsParams, or a dict of its arguments.", default=None
+        "must be a StructuredOutputsParams, or a dict of its arguments.", default=None, pin=True
     )
     logits_processors: Tuple[Callable[..., Any]] = field(
-        "must be a list of callables: f(output, logits) or f(prompt, output, logits).", default=()
+        "must be a list of callables: f(output, logits) or f(prompt, output, logits).",
+        default=(),
+        pin=True,
+        hashed=False,
     )
     thinking_token_budget: Annotated[_CountOrOff, AfterValidator(_unset_if_minus_one)] | None = field(
-        "must be an integer from 0. Use -1, or leave it out, for no limit.", default=None
+        "must be an integer from 0. Use -1, or leave it out, for no limit.", default=None, pin=True
     )
-    trace_decode_token_ids: List[Int] | None = field(IDS_RULE, default=None)
+    trace_decode_token_ids: List[Int] | None = field(IDS_RULE, default=None, pin="trace_replay")
     watermarking: Bool | None = field(
-        "must be True or False. Leave it out to follow the config.", default=None
+        "must be True or False. Leave it out to follow the config.", default=None, pin=True
     )
 
     max_tokens: Count | None = field(_MAX_TOKENS_RULE, default=16)
-    min_tokens: Count = field("must be an integer from 0 to max_tokens.", default=0)
+    min_tokens: Count = field("must be an integer from 0 to max_tokens.", default=0, pin=True)
     stop: Distinct[Word] = field("must be a non-empty string, or a list of them.", default=FrozenList())
-    stop_token_ids: Distinct[Int] = field(IDS_RULE, default=FrozenList())
+    stop_token_ids: Distinct[Int] = field(IDS_RULE, default=FrozenList(), pin=True)
     ignore_eos: Bool = flag(default=False)
     repetition_detection: Annotated[RepetitionDetectionParams | None, nested(RepetitionDetectionParams)] = (
-        field("must be a RepetitionDetectionParams, or a dict of its arguments.", default=None)
+        field("must be a RepetitionDetectionParams, or a dict of its arguments.", default=None, pin=True)
     )
 
-    logprobs: _Logprobs | None = field(_LOGPROBS_RULE, default=None)
-    logprob_token_ids: List[Int] | None = field(IDS_RULE, default=None)
+    logprobs: _Logprobs | None = field(_LOGPROBS_RULE, default=None, pin=True)
+    logprob_token_ids: List[Int] | None = field(IDS_RULE, default=None, pin=True)
     prompt_logprobs: _Logprobs | None = field(_LOGPROBS_RULE, default=None)
     prompt_logprob_token_ids: List[List[Int]] | None = field(
         "must be a list of lists of token ids, one list for each scored prompt position.", default=None
@@ -201,7 +207,9 @@ class SamplingParams(Validated):
     skip_clone: Bool = flag(default=False)
     skip_reading_prefix_cache: Bool | None = field("must be True or False, or left out.", default=None)
     routed_experts_prompt_start: Int = field("must be an integer position in the prompt.", default=0)
-    extra_args: _ExtraArgs | None = field("must be a dict, whose integers fit in 64 bits.", default=None)
+    extra_args: _ExtraArgs | None = field(
+        "must be a dict, whose integers fit in 64 bits.", default=None, hashed=False
+    )
 
     @classmethod
     def from_optional(cls, *, generation_config: JsonObject | None = None, **values: Any) -> Self:
@@ -214,8 +222,8 @@ class SamplingParams(Validated):
         given = {
             name: value for name, value in values.items() if value is not None or name not in cls._fields
         }
-        unlimited = {"max_tokens": None} if "max_tokens" in values else {}
-        return cls(**unlimited | default_fields(cls, generation_config) | request_body.clamp_biases(given))
+        fields = request_body.clamp_biases(given)
+        return with_model_defaults(cls, fields, generation_config, unlimited="max_tokens" in values)
 
     @classmethod
     def from_request(cls, body: JsonObject, *, generation_config: JsonObject | None = None) -> Self:
@@ -232,7 +240,7 @@ class SamplingParams(Validated):
             >>> SamplingParams.from_request({"model": "m", "top_k": "50", "seed": None})
             SamplingParams(top_k=50)
         """
-        return request_body.read(cls, body, default_fields(cls, generation_config))
+        return request_body.read(cls, body, generation_config)
 
     @classmethod
     def from_vllm(cls, params: Any) -> Self:
@@ -286,7 +294,7 @@ class SamplingParams(Validated):
         if self.max_tokens == 0 and not self._scores_prompt:
             raise ParameterError("max_tokens", 0, _MAX_TOKENS_RULE)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            rule = f"is over max_tokens={self.max_tokens}. Raise max_tokens, or set it to None."
+            rule = f"is over max_tokens={quote(self.max_tokens)}. Raise max_tokens, or set it to None."
             raise ParameterError("min_tokens", self.min_tokens, rule)
         if self.stop and not self.detokenize:
             rule = "needs text to search, but detokenize=False. Use stop_token_ids, or detokenize."

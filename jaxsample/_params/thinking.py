@@ -1,11 +1,11 @@
 """The tokens that open and close a model's reasoning."""
 
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Self
 
 from pydantic import Field
 
-from jaxsample._params.errors import ParameterError
+from jaxsample._params.errors import ParameterError, quote
 from jaxsample._params.fields import Count, Tuple
 from jaxsample._params.validated import Validated, field
 
@@ -34,13 +34,22 @@ class ThinkingMarkers(Validated):
             start=start, natural_end=natural_end, forced_end=natural_end if forced_end is None else forced_end
         )
 
+    @classmethod
+    def _from_dict(cls, values: Mapping[str, Any]) -> Self:
+        for name in sorted(values.keys() - cls._fields):
+            raise cls._unknown(name)
+        for name in ("start", "natural_end"):
+            if name not in values:
+                raise cls._missing(name)
+        return cls(**values)
+
     def _check(self) -> None:
         if not _contains(self.forced_end, self.natural_end):
-            rule = f"lacks natural_end={self.natural_end}, so forcing would never end. Append that."
+            rule = f"lacks natural_end={quote(self.natural_end)}, so forcing would never end. Append that."
             raise ParameterError("forced_end", self.forced_end, rule)
         for name in ("natural_end", "forced_end"):
             if _contains(getattr(self, name), self.start):
-                rule = f"holds start={self.start}, so it would reopen what it closes. Use distinct markers."
+                rule = f"holds start={quote(self.start)}, so it would reopen what it closes. Change one."
                 raise ParameterError(name, getattr(self, name), rule)
 
 

@@ -4,18 +4,35 @@ import dataclasses
 import difflib
 import functools
 import inspect
-import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 import pydantic
 
-from jaxsample._params.errors import ParameterError
+from jaxsample._params.equality import equal
+from jaxsample._params.errors import ParameterError, quote, shorten
 
 
-def field(rule: str, *, default: Any = dataclasses.MISSING, secret: bool = False) -> Any:
-    """Declares a field. `rule` is what a refusal says after the value: what is allowed, and a way out."""
-    return dataclasses.field(default=default, metadata={"rule": rule, "secret": secret})
+def field(
+    rule: str,
+    *,
+    default: Any = dataclasses.MISSING,
+    secret: bool = False,
+    pin: bool | str = False,
+    hashed: bool = True,
+) -> Any:
+    """Declares a field.
+
+    Args:
+        rule: What a refusal says after the value: what is allowed, and a way out.
+        default: The value of a field that is left out. Without one, the field is required.
+        secret: Whether a refusal hides the value.
+        pin: True if a config's `pin` may name this field, or a second name that stands for it there.
+        hashed: False for a field that holds users' own objects, which may have no hash.
+    """
+    return dataclasses.field(
+        default=default, hash=hashed, metadata={"rule": rule, "secret": secret, "pin": pin}
+    )
 
 
 def flag(*, default: bool) -> Any:
@@ -36,6 +53,7 @@ class Validated:
     _fields: ClassVar[dict[str, dataclasses.Field]]
     __signature__: ClassVar[inspect.Signature]
     _outer: ClassVar[str | None] = None  # The request field that a refusal goes by, for a nested class.
+    _request_keys: ClassVar[Mapping[str, str]] = {}  # See `_sent_as`.
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, kw_only=True, init=False, repr=False, eq=False)(cls)
@@ -47,19 +65,20 @@ class Validated:
         self._set(**{name: self._parse(name, value) for name, value in values.items()})
         for name, spec in self._fields.items():
             if spec.default is dataclasses.MISSING and name not in values:
-                raise self._refusal(name, ..., f"is required, and {spec.metadata['rule']}")
+                raise self._missing(name)
         self._check()
 
     def clone(self, /, **changes: Any) -> Self:
         """A copy with some fields changed, checked like a new object."""
-        return type(self)(**{**self._non_default(), **changes})
+        copy = self._from_dict({**self._non_default(), **changes})
+        return copy._sent_as({name: key for name, key in self._request_keys.items() if name not in changes})
 
     def __repr__(self) -> str:
         shown = ", ".join(f"{name}={value!r}" for name, value in self._non_default().items())
         return f"{type(self).__name__}({shown})"
 
     def __eq__(self, other: Any) -> bool:
-        return self is other or (type(other) is type(self) and self._identity == other._identity)
+        return self is other or (type(other) is type(self) and equal(self._identity, other._identity))
 
     def __hash__(self) -> int:
         return self._hash
@@ -73,7 +92,7 @@ class Validated:
 
     @functools.cached_property
     def _hash(self) -> int:
-        return hash(self._identity)
+        return hash(tuple(self._comparable(name) for name, spec in self._fields.items() if spec.hash))
 
     def _comparable(self, name: str) -> Any:
         return getattr(self, name)
@@ -89,14 +108,41 @@ class Validated:
         """`clone` for values that are known to be valid and frozen, at a fraction of the cost."""
         copy = object.__new__(type(self))
         copy._set(**{**self.__getstate__(), **changes})
-        return copy
+        return copy._sent_as(self._request_keys)
+
+    def _sent_as(self, keys: Mapping[str, str]) -> Self:
+        """Notes the keys that a request used for some fields of a new object, for later refusals to name."""
+        if keys:
+            self._set(_request_keys={**self._request_keys, **keys})
+        return self
 
     def _non_default(self) -> dict[str, Any]:
         specs = self._fields.items()
         return {name: getattr(self, name) for name, spec in specs if getattr(self, name) != spec.default}
 
+    def _refusal(self, name: str, value: Any, rule: str) -> ParameterError:
+        """The error that refuses a field of this object, under the name that the user wrote."""
+        if name in self._request_keys:
+            return ParameterError(self._request_keys[name], value, rule)
+        return self._field_refusal(name, value, rule)
+
     @classmethod
-    def _refusal(cls, name: str, value: Any, rule: str) -> ParameterError:
+    def _from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """The constructor. A class that has its own `__init__` checks the names here first."""
+        return cls(**values)
+
+    @classmethod
+    def _unknown(cls, name: str) -> ParameterError:
+        names = [known for known in cls._fields if not known.startswith("_")]
+        way_out = f"Its fields are {', '.join(names)}." if len(names) <= 3 else suggestion(name, names)
+        return cls._field_refusal(name, ..., f"is not a field of {cls.__name__}. {way_out}")
+
+    @classmethod
+    def _missing(cls, name: str) -> ParameterError:
+        return cls._field_refusal(name, ..., f"is required, and {cls._fields[name].metadata['rule']}")
+
+    @classmethod
+    def _field_refusal(cls, name: str, value: Any, rule: str) -> ParameterError:
         if cls._outer:
             return ParameterError(cls._outer, value, rule, part=name)
         return ParameterError(name, value, rule)
@@ -105,8 +151,7 @@ class Validated:
     def _parse(cls, name: str, value: Any, *, strict: bool = True) -> Any:
         """One field's checked value. Unless `strict`, "50" and 50.0 pass for 50, as JSON needs."""
         if name not in cls._fields:
-            rule = f"is not a field of {cls.__name__}. {suggestion(str(name), cls._fields)}"
-            raise cls._refusal(str(name), ..., rule)
+            raise cls._unknown(str(name))
         spec = cls._fields[name]
         try:
             return _adapter(spec).validate_python(value, strict=strict, context=strict)
@@ -116,13 +161,13 @@ class Validated:
         if isinstance(cause, ParameterError):
             raise cause
         if spec.metadata["secret"]:
-            raise cls._refusal(name, ..., spec.metadata["rule"])
+            raise cls._field_refusal(name, ..., spec.metadata["rule"])
         rule = spec.metadata["rule"]
         if cause is not None:
-            rule += f" The fault: {cause}."
+            rule += f" The fault: {shorten(str(cause))}."
         elif fault["input"] is not value and fault["loc"]:
-            rule += f" The fault: {reprlib.repr(fault['input'])}."
-        raise cls._refusal(name, value, rule)
+            rule += f" The fault: {quote(fault['input'])}."
+        raise cls._field_refusal(name, value, rule)
 
     @classmethod
     def _parse_all(cls, values: Mapping[str, Any], *, strict: bool) -> dict[str, Any]:
@@ -139,7 +184,7 @@ def nested(cls: type[Validated]) -> pydantic.PlainValidator:
             return value
         if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
             raise ValueError(f"it is a {type(value).__name__}")
-        return cls(**(value if info.context else cls._parse_all(value, strict=False)))
+        return cls._from_dict(value if info.context else cls._parse_all(value, strict=False))
 
     return pydantic.PlainValidator(validate)
 

@@ -1,13 +1,13 @@
 """A watermark's settings, and the keeping of its key."""
 
 import os
-import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, Secret
 
-from jaxsample._params.errors import ParameterError
+from jaxsample._params.errors import ParameterError, warn
 from jaxsample._params.fields import Bool, Count, Fraction, Positive
 from jaxsample._params.validated import Validated, field, flag
 
@@ -62,6 +62,13 @@ class WatermarkConfig(Validated):
             key = _read_key(key_file)
         super().__init__(_secret=Secret(_Key._parse("key", key, strict=not isinstance(key, str))), **settings)
 
+    @classmethod
+    def _from_dict(cls, values: Mapping[str, Any]) -> Self:
+        for name in sorted(values.keys() - {"key", "key_file"}):
+            if name not in cls._fields or name == "_secret":
+                raise cls._unknown(name)
+        return cls(**values)
+
     @property
     def key(self) -> int:
         """The secret itself."""
@@ -82,8 +89,7 @@ class WatermarkConfig(Validated):
 
     def _check(self) -> None:
         if self.context_width > _WIDE_CONTEXT:
-            message = f"context_width is over {_WIDE_CONTEXT}, so small edits will erase the watermark."
-            warnings.warn(message, stacklevel=4)
+            warn(f"context_width is over {_WIDE_CONTEXT}, so small edits will erase the watermark.")
 
 
 def _read_key(path: str | os.PathLike) -> int:

@@ -23,14 +23,14 @@ class AddBias:
 
 def test_configs_that_mean_the_same_are_equal_and_hash_alike():
     one = SamplerConfig(
-        vocab_size=np.int32(9), eos_token_ids=2, pin=["a", "b"], thinking=ThinkingMarkers([3], [4])
+        vocab_size=np.int32(9), eos_token_ids=2, pin=["seed", "on_host"], thinking=ThinkingMarkers([3], [4])
     )
     other = SamplerConfig(
-        vocab_size=9, eos_token_ids=[2, 2], pin={"b", "a"}, thinking={"start": 3, "natural_end": [4]}
+        vocab_size=9, eos_token_ids=[2, 2], pin={"on_host", "seed"}, thinking={"start": 3, "natural_end": [4]}
     )
     assert len({one, other, one.clone(), pickle.loads(pickle.dumps(one))}) == 1
     assert one != one.clone(noise="vllm")
-    assert (one.eos_token_ids, one.pin, one.thinking.forced_end) == ((2,), frozenset("ab"), (4,))
+    assert (one.eos_token_ids, one.pin, one.thinking.forced_end) == ((2,), {"seed", "on_host"}, (4,))
     assert one.clone(pin="penalties").pin == {"penalties"}
 
 
@@ -51,6 +51,8 @@ def test_processors_that_hold_arrays_do_not_break_hashing():
         ("masked_token_ids", range(9)),
         ("logprobs_mode", "raw"),
         ("pin", 1),
+        ("pin", {"penalty"}),
+        ("pin", "max_tokens"),
         ("processors", [3]),
         ("vocab_axis", ()),
         ("thinking", ThinkingMarkers([9], [1])),
@@ -125,3 +127,29 @@ def test_a_key_file_is_read_as_editors_save_it(tmp_path):
 def test_a_wide_context_warns():
     with pytest.warns(UserWarning, match="context_width"):
         WatermarkConfig(key=1, context_width=17)
+
+
+def test_a_pin_takes_every_released_name_and_suggests_the_near_one():
+    names = """
+        all allowed_token_ids bad_words frequency_penalty logit_bias logits_processors logprob_token_ids
+        logprobs min_p min_tokens on_host penalties presence_penalty repetition_detection repetition_penalty
+        seed stop_token_ids structured_outputs temperature thinking_token_budget top_k top_p
+        trace_decode_token_ids trace_replay watermarking wide_lists
+    """.split()  # noqa: SIM905
+    assert SamplerConfig(vocab_size=9, pin=names).pin == set(names)
+    with pytest.raises(ParameterError, match="Did you mean penalties"):
+        SamplerConfig(vocab_size=9, pin={"penalty"})
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"thinking": {"start": [1], "end": [2]}}, "^end=.* start, natural_end, forced_end"),
+        ({"thinking": {"start": [1]}}, "^natural_end=.* is required"),
+        ({"watermark": {"key": 1, "self": 1}}, "^self=.* not a field"),
+        ({"watermark": {"key": 1, "_secret": 1}}, "^_secret=.* not a field"),
+    ],
+)
+def test_a_dict_with_a_wrong_key_is_refused_by_that_key(setting, message):
+    with pytest.raises(ParameterError, match=message):
+        SamplerConfig(vocab_size=9, **setting)

@@ -1,20 +1,22 @@
 import json
+from pathlib import Path
 
 import pytest
 
+from jaxsample._params.admission import resolve
+from jaxsample._params.config import SamplerConfig
 from jaxsample._params.errors import ParameterError
-from jaxsample._params.generation_config import eos_token_ids
 from jaxsample._params.sampling import SamplingParams
 
+pytestmark = pytest.mark.filterwarnings("error")
+
+# The names of the keys, read from the source of each package.
+REQUEST_KEYS = {
+    name: keys.split()
+    for name, keys in json.loads(Path(__file__).with_name("request_keys.json").read_text("utf-8")).items()
+}
 SCHEMA = {"type": "integer"}
 TAG = {"type": "structural_tag", "triggers": ["<"], "structures": []}
-MODEL_DEFAULTS = {
-    "eos_token_id": [2, 7],
-    "temperature": 0.6,
-    "top_k": None,
-    "top_p": 0.9,
-    "max_new_tokens": 99,
-}
 
 
 @pytest.mark.parametrize(
@@ -39,6 +41,28 @@ MODEL_DEFAULTS = {
         ({"logprobs": False, "top_logprobs": 0}, {}),
         ({"logprobs": True, "logprob_token_ids": [4]}, {"logprob_token_ids": [4]}),
         ({"logprobs": 2, "echo": True}, {"logprobs": 2, "prompt_logprobs": 2}),
+        ({"logprobs": 5, "logprob_token_ids": [4]}, {"logprob_token_ids": [4]}),
+        ({"logprobs": True, "top_logprobs": 5, "logprob_token_ids": [4]}, {"logprob_token_ids": [4]}),
+        ({"logprobs": 1, "top_logprobs": 5}, {"logprobs": 5}),
+        (
+            {"echo": "true", "max_tokens": 0, "logprobs": 1},
+            {"max_tokens": 0, "logprobs": 1, "prompt_logprobs": 1},
+        ),
+        ({"stop": "", "tools": [], "response_format": {}, "best_of": "1", "length_penalty": "1.0"}, {}),
+        ({"n": "2", "best_of": 2, "structured_outputs": {"disable_any_whitespace": False}}, {"n": 2}),
+        ({"typical_p": 1.0, "mirostat": 0, "mirostat_tau": 5, "early_stopping": False, "top_a": 0}, {}),
+        ({"seed": 1e18}, {"seed": 10**18}),
+        ({"seed": "1234567890123456789"}, {"seed": 1234567890123456789}),
+        (
+            {
+                "input": "Hi",
+                "max_output_tokens": 5,
+                "top_logprobs": 2,
+                "text": {"format": {"type": "json_schema", "schema": SCHEMA}},
+            },
+            {"max_tokens": 5, "logprobs": 2, "structured_outputs": {"json": SCHEMA}},
+        ),
+        ({"input": "Hi", "include": ["message.output_text.logprobs"]}, {"max_tokens": None, "logprobs": 0}),
         ({"vllm_xargs": {"a": 1}}, {"extra_args": {"a": 1}}),
         ({"response_format": {"type": "text"}}, {}),
         ({"response_format": {"type": "json_object"}}, {"structured_outputs": {"json_object": True}}),
@@ -82,6 +106,17 @@ def test_a_body_gives_these_fields_and_is_left_alone(body, fields):
         ({"logit_bias": {"cat": 1}}, "logit_bias"),
         ({"logit_bias": [[3, 1]]}, "logit_bias"),
         ({"mirostat": 1}, "mirostat"),
+        ({"mirostats": 0}, "mirostats"),
+        ({"typical_p": 0.9}, "typical_p"),
+        ({"do_sample": False}, "do_sample"),
+        ({"version": 1}, "version"),
+        ({"echo": True, "max_tokens": 0}, "max_tokens"),
+        ({"seed": float(1234567890123456789)}, "seed"),
+        ({"seed": float(2**53 + 1)}, "seed"),
+        ('{"seed": 1.234567890123456789e18}', "seed"),
+        ({"guided_choice": "yes"}, "guided_choice"),
+        ({"guided_whitespace_pattern": " "}, "guided_whitespace_pattern"),
+        ({"text": "Hi"}, "text"),
         ({"best_of": 3}, "best_of"),
         ({"use_beam_search": True}, "use_beam_search"),
         ({"tool_choice": "required"}, "tool_choice"),
@@ -93,7 +128,7 @@ def test_a_body_gives_these_fields_and_is_left_alone(body, fields):
         ({"response_format": "json"}, "response_format"),
         ({"response_format": {"type": "json_schema", "json_schema": SCHEMA}}, "response_format"),
         ({"guided_regex": "a", "structured_outputs": {"regex": "b"}}, "guided_regex"),
-        ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "structured_outputs"),
+        ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "response_format"),
         ("{'top_k': 1}", "body"),
         ("[]", "body"),
         pytest.param("[" * 100_000, "body", id="deep"),
@@ -105,31 +140,55 @@ def test_a_body_is_refused_by_the_key_at_fault(body, parameter):
     assert refusal.value.parameter == parameter
 
 
-def test_an_explicit_value_beats_the_default_of_the_model_and_a_null_does_not():
-    given = {"temperature": 0, "top_p": None}
-    for build in (
-        SamplingParams.from_request,
-        lambda fields, **more: SamplingParams.from_optional(**fields, **more),
-    ):
-        assert build(given, generation_config=MODEL_DEFAULTS) == SamplingParams(temperature=0, max_tokens=99)
-        params = build({"top_p": None, "max_tokens": None}, generation_config=MODEL_DEFAULTS)
-        assert params == SamplingParams(temperature=0.6, top_p=0.9, max_tokens=99)
+@pytest.mark.parametrize(
+    ("body", "key"),
+    [
+        ({"logprobs": True, "top_logprobs": 50}, "top_logprobs"),
+        ({"logprobs": 50}, "logprobs"),
+        ({"guided_json": "{"}, "guided_json"),
+        ({"response_format": {"type": "json_schema", "schema": {"age": "int"}}}, "response_format"),
+        ({"structured_outputs": {"json": "{"}}, "structured_outputs"),
+    ],
+)
+def test_admission_names_the_key_that_the_request_used(body, key):
+    (child,) = SamplingParams.from_request(body).clone(output_kind="DELTA").children()
+    with pytest.raises(ParameterError, match=f"^{key}") as refusal:
+        resolve(child, SamplerConfig(vocab_size=100))
+    assert refusal.value.parameter == key
 
 
-def test_a_model_that_does_not_sample_defaults_to_greedy():
-    assert (
-        SamplingParams.from_request(
-            {}, generation_config={"do_sample": False, "temperature": 0.6}
-        ).temperature
-        == 0
-    )
+@pytest.mark.parametrize("seed", [2**53 + 1, 10**18 + 1, -(2**63) + 1])
+def test_an_integer_written_with_a_point_is_not_rounded(seed):
+    text = f'{{"seed": {seed}.0}}'
+    assert SamplingParams.from_request(text).seed == SamplingParams.from_json(text).seed == seed
 
 
-def test_a_bad_default_is_blamed_on_the_generation_config():
-    with pytest.raises(ParameterError, match=r"^generation_config\.top_p=7 must be"):
-        SamplingParams.from_request({}, generation_config={"top_p": 7})
+@pytest.mark.parametrize("request_type", REQUEST_KEYS)
+def test_every_key_of_the_request_types_of_openai_and_vllm_is_known(request_type):
+    for key in REQUEST_KEYS[request_type]:
+        try:
+            SamplingParams.from_request({key: 1})
+        except ParameterError as error:
+            assert "not a known" not in error.rule
+    with pytest.raises(ParameterError, match="not a known"):
+        SamplingParams.from_request({"other": 1})
 
 
-@pytest.mark.parametrize(("value", "ids"), [([2, 7], (2, 7)), (7, (7,)), (0, (0,)), ("7", (7,)), (None, ())])
-def test_eos_ids_may_be_a_list_a_bare_id_or_null(value, ids):
-    assert eos_token_ids({"eos_token_id": value}) == ids
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"x" * 9999: 1},
+        {"output_kind": "x\n" * 9999},
+        {"logit_bias": {"x" * 9999: 1}},
+        {"stop": [[[["x" * 99] * 9] * 9] * 9] * 9},
+        {"min_tokens": 10**5000},
+        {"min_tokens": 10**999 + 1, "max_tokens": 10**999},
+        {"n": 10**999},
+        {"stop_token_ids": [10**999]},
+        {"tool_choice": {"name": "x" * 9999}},
+    ],
+)
+def test_a_refusal_quotes_at_most_a_line(body):
+    with pytest.raises(ParameterError) as refusal:
+        resolve(SamplingParams.from_request(body), SamplerConfig(vocab_size=100))
+    assert len(str(refusal.value)) < 350 and str(refusal.value).isprintable()

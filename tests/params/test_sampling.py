@@ -8,6 +8,8 @@ import re
 from pathlib import Path
 from types import SimpleNamespace
 
+import flax.struct
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -184,6 +186,27 @@ def test_processors_are_kept_as_given_and_pickle_but_json_refuses_what_it_cannot
     assert refused(params.to_json).parameter == "logits_processors"
     for value in ({1: 2}, {"a": math.nan}, {"a": object()}):
         assert refused(SamplingParams(extra_args=value).to_json).parameter == "extra_args"
+
+
+@flax.struct.dataclass
+class AddBias:
+    bias: object
+
+    def __call__(self, output, logits):
+        return logits + self.bias
+
+
+@pytest.mark.parametrize("wrap", [np.array, jnp.array, lambda values: {"a": [np.array(values)]}])
+def test_parameters_whose_objects_hold_arrays_compare_by_value(wrap):
+    def build(*values):
+        return SamplingParams(
+            logits_processors=[halve, AddBias(wrap(values))], extra_args={"a": AddBias(wrap(values))}
+        )
+
+    params = build(1, 2)
+    assert len({params, build(1, 2), params.clone(), pickle.loads(pickle.dumps(params))}) == 1
+    assert params not in (build(1, 3), build(1, 2, 3), SamplingParams())
+    assert "AddBias" in repr(params)
 
 
 def test_from_vllm_copies_the_fields_and_leaves_the_engine_state():
