@@ -154,6 +154,22 @@ def test_more_and_larger_random_calls_match_the_reference(seed):
     check(*random_case(seed, sizes[seed % len(sizes)]))
 
 
+@pytest.mark.parametrize("with_stats", [False, True])
+def test_cuts_among_many_close_tokens_match_the_reference(with_stats):
+    """Float sums cannot settle these cuts, and samples of the last two rows mislead the search for them."""
+    rng, size = np.random.default_rng(0), 20480
+    is_sampled = np.arange(size) % 32 == np.arange(size) // 128 % 32
+    flat = rng.normal(size=size) * 0.1
+    values = np.float32(3 * [flat, np.ones(size), flat.round(1), flat + is_sampled, flat - 9 * is_sampled])
+    settings = {
+        "temperature": np.ones(15, np.float32),
+        "top_k": ints(np.repeat([0, 0, 5000], 5)),
+        "top_p": np.float32(np.repeat([0.25, 0.9, 1], 5)),
+    }
+    inputs = inputs_of(values, settings, Randomness(key=rows.keys(rng, 15)))
+    check(inputs.replace(with_stats=with_stats), settings)
+
+
 def test_a_product_that_rounds_up_to_the_smallest_normal_number_is_not_flushed():
     values = np.float32([[0, 1 - 2**-24]])
     first = Segment(ints([[1]]), ints([0]), ints([1]))

@@ -30,13 +30,6 @@ inline float FlushedProduct(float a, float b) {
   return Guard(a * b);
 }
 
-template <int kCount>
-inline Floats Series(const float (&coefficients)[kCount], Floats t) {
-  Floats total = Guard(t * coefficients[kCount - 1]);
-  for (int i = kCount - 2; i >= 0; --i) total = Guard(t * (total + coefficients[i]));
-  return total;
-}
-
 // `x` as `2**exponent * (1 + t)`.
 struct Split {
   Ints exponent;
@@ -48,7 +41,12 @@ inline Split SplitOf(Floats x) {
   return {exponent, BitCast<Floats>(BitCast<Words>(x) - (BitCast<Words>(exponent) << 23)) - 1};
 }
 
-inline Floats Log2(const Split& x) { return Guard(ToFloats(x.exponent) + Series(kLog2Series, x.t)); }
+inline Floats Log2(const Split& x) {
+  Floats series = Guard(x.t * kLog2Series[7]);
+  for (int power = 6; power >= 0; --power) series = Guard(x.t * (series + kLog2Series[power]));
+  return Guard(ToFloats(x.exponent) + series);
+}
+
 inline Floats Log2(Floats x) { return Log2(SplitOf(x)); }
 
 // `-log2(1 - u)`, for `u = (word + 1/2) / 2**32`.
@@ -78,9 +76,7 @@ struct Masses {
   Ints low;
 
   uint64_t operator[](int lane) const { return (static_cast<uint64_t>(high[lane]) << 20) + low[lane]; }
-  uint64_t Sum() const {
-    return (static_cast<uint64_t>(SumOfLanes<int32_t>(high)) << 20) + SumOfLanes<int32_t>(low);
-  }
+  uint64_t Sum() const { return (static_cast<uint64_t>(SumOfLanes(high)) << 20) + SumOfLanes(low); }
   Masses Where(Ints condition) const { return {high & condition, low & condition}; }
   void operator+=(const Masses& other) {
     high += other.high;
@@ -89,14 +85,32 @@ struct Masses {
 };
 
 // `2**(40 - depth)`, as an integer. Each step after the series is exact.
-inline Masses Mass(Floats depth) {
-  depth = Min(depth, Broadcast(kMasslessDepth));
-  const Ints whole = Truncate(depth);
-  const Floats mantissa = ToFloats(Truncate((Series(kExp2Series, depth - ToFloats(whole)) + 1) * 0x1p24F));
-  const Floats shifted = mantissa * BitCast<Floats>((127 - 4 - whole) << 23);
-  const Ints high = Truncate(shifted);
-  return {high, Truncate((shifted - ToFloats(high)) * 0x1p20F)};
+template <size_t kCount>
+inline std::array<Masses, kCount> Mass(const std::array<Floats, kCount>& depths) {
+  Ints whole[kCount];
+  Floats fraction[kCount];
+  Floats series[kCount];
+  for (size_t i = 0; i < kCount; ++i) {
+    const Floats depth = Min(depths[i], Broadcast(kMasslessDepth));
+    whole[i] = Truncate(depth);
+    fraction[i] = depth - ToFloats(whole[i]);
+    series[i] = Guard(fraction[i] * kExp2Series[4]);
+  }
+  for (int power = 3; power >= 0; --power) {
+    for (size_t i = 0; i < kCount; ++i) series[i] = Guard(fraction[i] * (series[i] + kExp2Series[power]));
+  }
+  std::array<Masses, kCount> masses;
+  for (size_t i = 0; i < kCount; ++i) {
+    // `series + 1` is never under 1/2, so 2**24 times it is an integer, and the definition's floor does
+    // nothing.
+    const Floats shifted = BitCast<Floats>(BitCast<Ints>((series[i] + 1) * 0x1p20F) - (whole[i] << 23));
+    const Ints high = Truncate(shifted);
+    masses[i] = {high, Truncate((shifted - ToFloats(high)) * 0x1p20F)};
+  }
+  return masses;
 }
+
+inline Masses Mass(Floats depth) { return Mass<1>({depth})[0]; }
 
 // `total * numerator / 2**24`, rounded down or up.
 inline uint64_t ShareRoundedDown(uint64_t total, uint32_t numerator) {

@@ -6,7 +6,7 @@
 
 namespace jaxsample {
 
-enum class Status : int32_t { kOk = 0, kInvalidLogits = 2, kAllMasked = 3 };
+enum class Status : uint8_t { kOk = 0, kInvalidLogits = 2, kAllMasked = 3 };
 
 enum class Dtype : uint8_t { kFloat32, kBfloat16, kFloat16 };
 

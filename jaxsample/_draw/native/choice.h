@@ -1,7 +1,7 @@
 // The two ways to choose among a row's kept tokens: the race, and the inverse CDF.
 #pragma once
 
-#include "filters.h"
+#include "masses.h"
 #include "noise.h"
 
 namespace jaxsample::JAXSAMPLE_LEVEL {

@@ -3,7 +3,9 @@
 
 #include "choice.h"
 #include "edits.h"
+#include "filters.h"
 #include "reports.h"
+#include "top_p.h"
 
 namespace jaxsample::JAXSAMPLE_LEVEL {
 
@@ -38,7 +40,9 @@ class RowDraw {
   }
 
  private:
-  bool IsRandom() const { return call_.filters.is_random[r_] && call_.filters.scale[r_] > 0; }
+  bool IsRandom() const {
+    return call_.filters.is_random[r_] && std::isnormal(depth_.scale) && depth_.scale > 0;
+  }
   bool WantsRanking() const { return call_.ranking.count != nullptr && call_.ranking.count[r_] >= 0; }
 
   // Whether anything but the race reads the kept set.
@@ -52,17 +56,20 @@ class RowDraw {
     if (filters.max_depth != nullptr && filters.max_depth[r_] < kInfinity) {
       CutMinP(row_, depth_, filters.max_depth[r_]);
     }
-    if (filters.top_k != nullptr && filters.top_k[r_] > 0)
-      CutTopK(row_, filters.top_k[r_], work_.first_tokens);
-    if (filters.top_p != nullptr && filters.top_p[r_] < kAllMass) {
-      const uint32_t numerator = std::max(filters.top_p[r_], 0);
-      if (!NeedsKeptSet()) {
-        // A winner that top-p would keep also wins among the kept tokens, and then the cut is not needed.
-        const int32_t id = Choose();
-        if (id == first_ || TopP::SurelyKeeps(row_, depth_, numerator, TokenOf(row_.At(id), id))) return id;
-      }
-      work_.top_p.Cut(row_, depth_, numerator);
+    const int32_t top_k = filters.top_k == nullptr ? 0 : filters.top_k[r_];
+    const int32_t top_p = filters.top_p == nullptr ? kAllMass : std::clamp(filters.top_p[r_], 0, kAllMass);
+
+    // A winner that the last filter would keep also wins among the kept tokens. That is usual, and quicker to
+    // check than a wide cut is to make.
+    if (top_k > row_.num_blocks() && top_p == kAllMass && !NeedsKeptSet()) {
+      if (const int32_t id = Choose(); CountBefore(row_, TokenAt(row_, id)) < top_k) return id;
     }
+    if (top_k > 0) CutTopK(row_, top_k, work_.first_tokens);
+    if (top_p < kAllMass && !NeedsKeptSet()) {
+      const int32_t id = Choose();
+      if (id == first_ || TopPSurelyKeeps(row_, depth_, top_p, TokenAt(row_, id))) return id;
+    }
+    if (top_p < kAllMass) work_.top_p.Cut(row_, depth_, top_p);
     return Choose();
   }
 

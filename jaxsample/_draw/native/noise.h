@@ -115,39 +115,11 @@ class WatermarkNoise {
 
   static Floats BlockFloor(Ints /*blocks*/) { return Broadcast(-24); }  // `1 - U` is at least 2**-24.
 
-  void Enter(int32_t block) {
-    constexpr int kCalls = kBlock / 4;
-    uint32_t a[kCalls];
-    uint32_t b[kCalls];
-    uint32_t c[kCalls];
-    uint32_t d[kCalls];
-    for (int i = 0; i < kCalls; ++i) {
-      a[i] = block * kCalls + i;
-      b[i] = words_[2];
-      c[i] = words_[3];
-      d[i] = words_[4];
-    }
-    uint32_t k0 = words_[0] ^ words_[5];
-    uint32_t k1 = words_[1] ^ 0x574D544B;
-    for (int round = 0; round < 10; ++round, k0 += 0x9E3779B9, k1 += 0xBB67AE85) {
-      for (int i = 0; i < kCalls; ++i) {  // Compilers turn this into widening products of vectors.
-        const uint64_t p = uint64_t{a[i]} * 0xD2511F53;
-        const uint64_t q = uint64_t{c[i]} * 0xCD9E8D57;
-        a[i] = static_cast<uint32_t>(q >> 32) ^ b[i] ^ k0;
-        b[i] = static_cast<uint32_t>(q);
-        c[i] = static_cast<uint32_t>(p >> 32) ^ d[i] ^ k1;
-        d[i] = static_cast<uint32_t>(p);
-      }
-    }
-    for (size_t i = 0; i < kCalls; ++i) {
-      bits_[4 * i] = a[i];
-      bits_[4 * i + 1] = b[i];
-      bits_[4 * i + 2] = c[i];
-      bits_[4 * i + 3] = d[i];
-    }
+  void Enter(int32_t b) {
+    for (int first = 0; first < kBlock / 4; first += kCalls) Philox(b * (kBlock / 4) + first);
   }
 
-  Words Bits(Ints ids) const { return Load<Words>(&bits_[ids[0] % kBlock]); }
+  Words Bits(Ints ids) const { return Load<Words>(&pairs_[ids[0] % kBlock / 2]); }
   static Floats Floor(Words bits, Ints /*ids*/) { return FloorOfExponential(~bits & 0xFFFFFF00); }
 
   static Floats Log2Noise(Words bits, Ints /*ids*/) {
@@ -157,8 +129,41 @@ class WatermarkNoise {
   }
 
  private:
+  static constexpr int kVectors = 2;  // Side by side, to hide the products' latency.
+  static constexpr int kCalls = kVectors * kLanes / 2;
+
+  // Philox4x32-10 of `kCalls` counters. Each word is the lower half of a lane, and the upper half is ignored.
+  void Philox(uint32_t first) {
+    static constexpr uint64_t kSteps[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    struct State {
+      Longs a, b, c, d;
+    } states[kVectors];
+    for (size_t v = 0; v < kVectors; ++v) {
+      const Longs counters = Load<Longs>(kSteps + v * kLanes / 2) + first;
+      states[v] = {counters, Longs{} + words_[2], Longs{} + words_[3], Longs{} + words_[4]};
+    }
+    Longs k0 = Longs{} + (words_[0] ^ words_[5]);
+    Longs k1 = Longs{} + (words_[1] ^ 0x574D544B);
+    for (int round = 0; round < 10; ++round, k0 += 0x9E3779B9, k1 += 0xBB67AE85) {
+      for (State& s : states) {
+        const Longs p = WideProduct(s.a, 0xD2511F53);
+        const Longs q = WideProduct(s.c, 0xCD9E8D57);
+        s = {q >> 32 ^ (s.b ^ k0), q, p >> 32 ^ (s.d ^ k1), p};
+      }
+    }
+    uint64_t* pairs = &pairs_[size_t{2} * (first % (kBlock / 4))];
+    for (const State& s : states) {
+      const Longs ab = (s.a & 0xFFFFFFFF) | s.b << 32;
+      const Longs cd = (s.c & 0xFFFFFFFF) | s.d << 32;
+      for (int lane = 0; lane < kLanes / 2; ++lane) {
+        *pairs++ = ab[lane];
+        *pairs++ = cd[lane];
+      }
+    }
+  }
+
   const uint32_t* words_;
-  uint32_t bits_[kBlock] = {};
+  uint64_t pairs_[kBlock / 2] = {};  // The bits of two ids each. XLA's processors are little-endian.
 };
 
 }  // namespace jaxsample::JAXSAMPLE_LEVEL

@@ -6,7 +6,10 @@
 namespace jaxsample::JAXSAMPLE_LEVEL {
 
 // Maps the bits of flushed floats to integers that rise as the floats fall, and back.
-inline uint32_t Reversed(uint32_t bits) { return bits >> 31 != 0 ? bits : bits ^ 0x7FFFFFFF; }
+template <typename T>
+inline T Reversed(T bits) {
+  return bits ^ ((bits >> 31) - 1) >> 1;
+}
 
 // A logit and its id, as one integer that sorts in the tokens' order.
 enum class Token : uint64_t {};
@@ -15,16 +18,46 @@ inline Token TokenOf(float logit, int32_t id) {
   return Token{uint64_t{Reversed(BitCast<uint32_t>(Flush(logit)))} << 32 | static_cast<uint32_t>(id)};
 }
 
-inline float LogitOf(Token token) { return BitCast<float>(Reversed(static_cast<uint64_t>(token) >> 32)); }
+inline Token TokenAt(Row& row, int32_t id) { return TokenOf(row.At(id), id); }
+inline uint32_t KeyOf(Token token) { return static_cast<uint64_t>(token) >> 32; }
+inline float LogitOf(Token token) { return BitCast<float>(Reversed(KeyOf(token))); }
 inline int32_t IdOf(Token token) { return static_cast<int32_t>(static_cast<uint64_t>(token)); }
 
 // The place directly after a token.
 inline Token After(Token token) { return Token{static_cast<uint64_t>(token) + 1}; }
 
-inline Ints IsBefore(Floats logits, Ints ids, Token token) {
-  logits = Flush(logits);
-  return (logits > LogitOf(token)) | ((logits == LogitOf(token)) & (ids < IdOf(token)));
-}
+// A place after every token of a row, but before those at -inf.
+inline Token End() { return TokenOf(-kInfinity, 0); }
+
+// Tests which of some tokens come before a given one. Their logits need no flush: a subnormal falls on the
+// same side of both limits as zero does, whether or not the processor takes subnormals for zero.
+class IsBefore {
+ public:
+  explicit IsBefore(Token token) : id_(IdOf(token)), least_tied_(LogitOf(token)) {
+    least_above_ = BitCast<float>(Reversed(Reversed(BitCast<uint32_t>(least_tied_)) - 1));
+    if (least_tied_ == 0) {
+      least_tied_ = BitCast<float>(BitCast<uint32_t>(-kSmallestNormal) - 1);
+      least_above_ = kSmallestNormal;
+    }
+  }
+
+  Ints operator()(Floats logits, Ints ids) const {
+    return logits >= (ids < id_ ? Broadcast(least_tied_) : Broadcast(least_above_));
+  }
+
+  // Calls `visit(b)` for each block that may hold such a token.
+  template <typename Visit>
+  void ForEachBlock(Row& row, Visit visit) const {
+    row.ForEachBlockFrom(id_ == 0 ? least_above_ : least_tied_, [&](int32_t b) {
+      if (b * kBlock < id_ || row.maxima()[b] >= least_above_) visit(b);
+    });
+  }
+
+ private:
+  int32_t id_;
+  float least_tied_;
+  float least_above_;
+};
 
 // The first token of a row whose greatest logit is `top`.
 inline int32_t FirstId(Row& row, float top) {
@@ -39,30 +72,42 @@ inline int32_t FirstId(Row& row, float top) {
 }
 
 inline int32_t CountBefore(Row& row, Token token) {
+  const IsBefore is_before(token);
   Ints count = {};
-  row.ForEachBlockFrom(LogitOf(token), [&](int32_t b) {
-    row.ForEachVector(b, [&](Floats logits, Ints ids) { count -= IsBefore(logits, ids, token); });
+  is_before.ForEachBlock(row, [&](int32_t b) {
+    row.ForEachVector(b, [&](Floats logits, Ints ids) { count -= is_before(logits, ids); });
   });
-  return SumOfLanes<int32_t>(count);
+  return SumOfLanes(count);
 }
 
 // Puts every token after `last` at -inf.
 inline void KeepThrough(Row& row, Token last) {
-  row.KeepIf([&](Floats maxima) { return maxima >= LogitOf(last); },
-             [&](Floats logits, Ints ids) { return IsBefore(logits, ids, After(last)); });
+  row.KeepIf([&](Floats maxima) { return maxima >= LogitOf(last); }, IsBefore(After(last)));
 }
 
-// Appends the tokens of a block whose flushed logits pass a test of vectors.
+// Appends the tokens of a block that pass `test(logits, ids)`.
 template <typename Test>
 inline void Collect(Row& row, int32_t b, Test test, std::vector<Token>& tokens) {
   const float* logits = row.Block(b);
   for (int first = 0; first < kBlock; first += 64) {
     uint64_t found = 0;
-    for (int i = 0; i < 64; i += kLanes) {
-      found |= uint64_t{TrueLanes(test(Flush(Load<Floats>(logits + first + i))))} << i;
+    Ints ids = Iota(b * kBlock + first);
+    for (int i = 0; i < 64; i += kLanes, ids += kLanes) {
+      found |= uint64_t{TrueLanes(test(Load<Floats>(logits + first + i), ids))} << i;
     }
     ForEachBit(found, [&](int i) { tokens.push_back(TokenOf(logits[first + i], b * kBlock + first + i)); });
   }
+}
+
+// Calls `visit(logit, id)` for about one token in `kSampleStride`, from the blocks that reach `least`.
+constexpr int kSampleStride = 32;
+
+template <typename Visit>
+inline void ForEachSample(Row& row, float least, Visit visit) {
+  row.ForEachBlockFrom(least, [&](int32_t b) {
+    const float* logits = row.Block(b);
+    for (int i = b % kSampleStride; i < kBlock; i += kSampleStride) visit(Flush(logits[i]), b * kBlock + i);
+  });
 }
 
 // A finite logit that `count` of some flushed logits reach, and if possible not many more; or else `kLowest`.
@@ -74,7 +119,7 @@ inline float LogitReachedBy(const std::vector<float>& logits, int32_t count) {
     const float logit = Flush(BitCast<float>(Reversed(middle)));
     Ints counts = {};
     for (size_t i = 0; i < logits.size(); i += kLanes) counts -= Load<Floats>(&logits[i]) >= logit;
-    const auto found = SumOfLanes<int32_t>(counts);
+    const auto found = SumOfLanes(counts);
     (found >= count ? reached : too_high) = middle;
     if (found >= count && found <= count + count / 16) break;
   }
@@ -119,8 +164,11 @@ class FirstTokens {
   // The first `count` tokens in order, or all of them if there are fewer.
   const std::vector<Token>& Sorted(Row& row, int32_t count) {
     const Token last = Last(row, count);
-    tokens_.erase(std::remove_if(tokens_.begin(), tokens_.end(), [=](Token x) { return x > last; }),
-                  tokens_.end());
+    size_t size = 0;
+    for (const Token token : tokens_) {
+      if (token <= last) tokens_[size++] = token;
+    }
+    tokens_.resize(size);
     std::sort(tokens_.begin(), tokens_.end());
     return tokens_;
   }
@@ -138,25 +186,23 @@ class FirstTokens {
   // A logit that a few more than `count` tokens reach. For a small count it is sure to have enough.
   float Guess(Row& row, int32_t count) {
     if (count <= row.num_blocks()) return LogitReachedBy(row.maxima(), count);
-    constexpr int kStride = 32;
     sample_.clear();
-    row.ForEachBlockFrom(kLowest, [&](int32_t b) {
-      const float* logits = row.Block(b);
-      for (int i = b % kStride; i < kBlock; i += kStride) sample_.push_back(Flush(logits[i]));
-    });
+    ForEachSample(row, kLowest, [&](float logit, int32_t /*id*/) { sample_.push_back(logit); });
     sample_.resize(sample_.size() + kLanes - sample_.size() % kLanes, -kInfinity);
-    const int32_t expected = count / kStride + 1;
+    const int32_t expected = count / kSampleStride + 1;
     return LogitReachedBy(sample_, expected + 4 * static_cast<int32_t>(std::sqrt(expected)));
   }
 
   // Collects the tokens that reach `least`, and returns whether there are `count` of them.
   bool CollectFrom(Row& row, float least, size_t count) {
     tokens_.clear();
+    const IsBefore reaches(TokenOf(least, row.size()));
+    const IsBefore exceeds(TokenOf(least, 0));
     row.ForEachBlockFrom(least, [&](int32_t b) {
       if (tokens_.size() < count) {
-        Collect(row, b, [&](Floats logits) { return logits >= least; }, tokens_);
+        Collect(row, b, reaches, tokens_);
       } else if (row.maxima()[b] > least) {  // A later tie with `least` comes after all that were found.
-        Collect(row, b, [&](Floats logits) { return logits > least; }, tokens_);
+        Collect(row, b, exceeds, tokens_);
       }
     });
     return tokens_.size() >= count;

@@ -31,7 +31,7 @@ inline void ReportRanking(const Ranking& ranking, int64_t r, Row& row, float tem
   };
   const auto write_id = [&](int64_t column, int32_t id) {
     if (!row.Has(id)) return;
-    const Token token = TokenOf(row.At(id), id);
+    const Token token = TokenAt(row, id);
     write(column, token, 1 + CountBefore(row, token));
   };
   write_id(0, chosen);
@@ -61,7 +61,7 @@ inline void ReportStats(const Stats& stats, int64_t r, Row& row, float temperatu
   const Softmax softmax = SoftmaxOf<true>(row, top, temperature);
   stats.logprob[r] = static_cast<float>((double{row.At(chosen)} - top) / temperature - softmax.log_total);
   stats.entropy[r] = static_cast<float>(softmax.entropy);
-  stats.num_kept[r] = CountBefore(row, TokenOf(kLowest, row.size()));
+  stats.num_kept[r] = CountBefore(row, End());
   if (const auto count = std::min<int64_t>(stats.num_kept[r], stats.kept_ids.columns); count > 0) {
     int32_t* ids = stats.kept_ids[r];
     for (const Token token : first_tokens.Sorted(row, static_cast<int32_t>(count))) *ids++ = IdOf(token);

@@ -11,6 +11,8 @@ constexpr int kBlock = 128;
 // block is copied only when it has to be widened, masked or changed. Ids past the vocabulary are at -inf.
 class Row {
  public:
+  Row() { Fill(empty_.logits); }
+
   // Starts on row `r`, after its mask. Returns whether it was free of NaN and +inf before the mask.
   bool Read(const Logits& logits, int64_t r) {
     source_ = {logits.values, r * logits.width, logits.dtype, logits.mask ? logits.mask[r] : nullptr,
@@ -42,14 +44,10 @@ class Row {
 
   // The logits of a block. They are not flushed.
   const float* Block(int32_t b) {
-    if (maxima_[b] == -kInfinity) return Fill(empty_.logits);
+    if (maxima_[b] == -kInfinity) return empty_.logits;
     if (places_[b] != kNoCopy) return copies_[places_[b]].logits;
-    if (source_.dtype == Dtype::kFloat32 && IsWhole(b) && !IsMasked(b)) {
-      return static_cast<const float*>(source_.values) + source_.offset + FirstId(b);
-    }
-    float* copy = Copy(b);
-    WithValues([&](const auto* values) { Unpack(values, b, copy); });
-    return copy;
+    if (source_.dtype != Dtype::kFloat32 || !IsWhole(b) || IsMasked(b)) return Unpacked(b);
+    return static_cast<const float*>(source_.values) + source_.offset + FirstId(b);
   }
 
   float At(int32_t id) { return Has(id) ? Flush(Block(id / kBlock)[id % kBlock]) : -kInfinity; }
@@ -132,7 +130,6 @@ class Row {
     float logits[kBlock];
   };
   static constexpr int32_t kNoCopy = -1;
-  static constexpr int kMaskWords = kBlock / 32;
 
   static int64_t FirstId(int32_t b) { return int64_t{b} * kBlock; }
   bool IsWhole(int32_t b) const { return b < size() / kBlock; }
@@ -146,12 +143,11 @@ class Row {
   // The vector of logits from `id` on, after the mask.
   Floats Masked(Floats logits, int64_t id) const {
     const Ints bits = (Ints{} + 1) << Iota(0);
-    return (bits & (source_.mask[id / 32] >> (id % 32))) == 0 ? Broadcast(-kInfinity) : logits;
+    return (bits & (source_.mask[id >> 5] >> (id & 31))) == 0 ? Broadcast(-kInfinity) : logits;
   }
 
-  static float* Fill(float* block) {
+  static void Fill(float* block) {
     for (int i = 0; i < kBlock; i += kLanes) Store(block + i, Broadcast(-kInfinity));
-    return block;
   }
 
   static float MaxOrInfinity(const float* block) {
@@ -195,19 +191,26 @@ class Row {
   Floats WidenUpToEnd(const T* values, int64_t id) const {
     if (id + kLanes <= size()) return Widen(values + id);
     T last[kLanes] = {};
-    std::copy(values + id, values + size(), last);
+    if (id < size()) std::copy(values + id, values + size(), last);
     return Iota(static_cast<int32_t>(id)) < size() ? Widen(last) : Broadcast(-kInfinity);
   }
 
-  template <typename T>
-  void Unpack(const T* values, int32_t b, float* block) const {
+  // Copies a block of the caller's logits, widened and masked.
+  __attribute__((noinline)) const float* Unpacked(int32_t b) {
+    float* block = Copy(b);
     const int64_t first = FirstId(b);
-    const int64_t count = std::min<int64_t>(kBlock, size() - first);
-    if (count < kBlock) Fill(block);
-    for (int i = 0; i < count; i += kLanes) {
-      const Floats logits = WidenUpToEnd(values, first + i);
-      Store(block + i, source_.mask == nullptr ? logits : Masked(logits, first + i));
+    WithValues([&](const auto* values) {
+      if (IsWhole(b)) {
+        for (int i = 0; i < kBlock; i += kLanes) Store(block + i, Widen(values + first + i));
+      } else {
+        for (int i = 0; i < kBlock; i += kLanes) Store(block + i, WidenUpToEnd(values, first + i));
+      }
+    });
+    if (source_.mask != nullptr) {
+      const int64_t count = std::min<int64_t>(kBlock, size() - first);
+      for (int i = 0; i < count; i += kLanes) Store(block + i, Masked(Load<Floats>(block + i), first + i));
     }
+    return block;
   }
 
   template <typename T>
@@ -220,33 +223,38 @@ class Row {
   // The maximum of a whole block. It also adds the block's logits to `sum`.
   template <bool kIsMasked, typename T>
   float ScanBlock(const T* values, int32_t b, Floats& sum) const {
-    constexpr int kChains = 4;  // Independent ones, to hide the instructions' latency.
-    Floats sums[kChains] = {};
-    Floats most[kChains] = {};
-#pragma GCC unroll 32
-    for (int i = 0; i < kBlock / kLanes; ++i) {
-      const int64_t id = FirstId(b) + int64_t{i} * kLanes;
-      Floats logits = Widen(values + id);
-      sums[i % kChains] = i < kChains ? logits : sums[i % kChains] + logits;
-      if (kIsMasked) logits = Masked(logits, id);
-      most[i % kChains] = i < kChains ? logits : Max(most[i % kChains], logits);
+    const T* block = values + FirstId(b);
+    Floats sums = {};
+    Floats most = Broadcast(-kInfinity);
+#pragma GCC unroll 2
+    for (int i = 0; i < kBlock;
+         i += 2 * kLanes) {  // In pairs, to halve the chains of dependent instructions.
+      Floats one = Widen(block + i);
+      Floats other = Widen(block + i + kLanes);
+      sums += one + other;
+      if (kIsMasked) {
+        one = Masked(one, FirstId(b) + i);
+        other = Masked(other, FirstId(b) + i + kLanes);
+      }
+      most = Max(most, Max(one, other));
     }
-    sum += (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    return MaxOfLanes(Max(Max(most[0], most[1]), Max(most[2], most[3])));
+    sum += sums;
+    return MaxOfLanes(most);
   }
 
   template <typename T>
   bool Scan(const T* values) {
     const int32_t whole = size() / kBlock;
     Floats sum = {};
-    for (int32_t b = 0; b < whole; ++b) {
-      maxima_[b] = IsMasked(b) ? ScanBlock<true>(values, b, sum) : ScanBlock<false>(values, b, sum);
+    // One core gets half as much again from memory if it reads four parts of the row side by side.
+    const int32_t part = (whole + 3) / 4;
+    for (int32_t first = 0; first < part; ++first) {
+      for (int32_t b = first; b < whole; b += part) {
+        maxima_[b] = IsMasked(b) ? ScanBlock<true>(values, b, sum) : ScanBlock<false>(values, b, sum);
+      }
     }
     for (int32_t b = 0; b < whole; b += kLanes) Store(&maxima_[b], Flush(Load<Floats>(&maxima_[b])));
-    if (whole < num_blocks()) {
-      Unpack(values, whole, Copy(whole));
-      maxima_[whole] = MaxOrInfinity(Copy(whole));
-    }
+    if (whole < num_blocks()) maxima_[whole] = MaxOrInfinity(Unpacked(whole));
     // A sum with a term of NaN or +inf is NaN or +inf. So is one that overflowed, so such a row is read
     // again.
     const bool is_suspect = TrueLanes(~(sum < kInfinity)) != 0;

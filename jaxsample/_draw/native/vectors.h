@@ -10,7 +10,16 @@ constexpr int kLanes = JAXSAMPLE_LANES;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));  // A comparison gives -1 or 0 in each lane.
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Longs = uint64_t __attribute__((vector_size(4 * kLanes)));
+using Doubles = double __attribute__((vector_size(4 * kLanes)));
+using HalfFloats = float __attribute__((vector_size(2 * kLanes)));
 using HalfWords = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+// A polynomial is one long chain of dependent instructions. To keep a processor busy, the hot ones are worked
+// out for a group of vectors side by side.
+constexpr int kGroup = 4;
+template <typename T>
+using Group = std::array<T, kGroup>;
 
 template <typename To, typename From>
 inline To Load(const From* source) {
@@ -51,6 +60,18 @@ inline T Min(T a, T b) {
   return a < b ? a : b;
 }
 
+// GCC does not find these instructions when an operand is a constant.
+#if JAXSAMPLE_LANES == 16
+inline Floats Max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+inline Floats Min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+#elif JAXSAMPLE_LANES == 8
+inline Floats Max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+inline Floats Min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+#elif defined(__x86_64__)
+inline Floats Max(Floats a, Floats b) { return _mm_max_ps(a, b); }
+inline Floats Min(Floats a, Floats b) { return _mm_min_ps(a, b); }
+#endif
+
 inline float MaxOfLanes(Floats x) {
   using Four = float __attribute__((vector_size(16)));
   const auto parts = BitCast<std::array<Four, kLanes / 4>>(x);
@@ -60,11 +81,23 @@ inline float MaxOfLanes(Floats x) {
   return Max(most[0], most[1]);
 }
 
-template <typename Total, typename Vector>
-inline Total SumOfLanes(Vector x) {
-  Total total = 0;
-  for (int i = 0; i < kLanes; ++i) total += x[i];
+inline int32_t SumOfLanes(Ints x) {
+  using Four = int32_t __attribute__((vector_size(16)));
+  Four total = {};
+  for (const Four part : BitCast<std::array<Four, kLanes / 4>>(x)) total += part;
+  total += Four{total[2], total[3], total[0], total[1]};
+  return total[0] + total[1];
+}
+
+inline double SumOfLanes(Doubles x) {
+  double total = 0;
+  for (int i = 0; i < kLanes / 2; ++i) total += x[i];
   return total;
+}
+
+inline Doubles SumOfHalves(Floats x) {
+  const auto halves = BitCast<std::array<HalfFloats, 2>>(x);
+  return __builtin_convertvector(halves[0] + halves[1], Doubles);
 }
 
 // One bit for each lane of a comparison's result.
@@ -76,7 +109,7 @@ inline uint32_t TrueLanes(Ints condition) {
 #elif defined(__x86_64__)
   return _mm_movemask_ps(BitCast<__m128>(condition));
 #else
-  return SumOfLanes<uint32_t>(condition & Ints{1, 2, 4, 8});
+  return SumOfLanes(condition & Ints{1, 2, 4, 8});
 #endif
 }
 
@@ -84,6 +117,19 @@ inline uint32_t TrueLanes(Ints condition) {
 template <typename Visit>
 inline void ForEachBit(uint64_t bits, Visit visit) {
   for (; bits != 0; bits &= bits - 1) visit(__builtin_ctzll(bits));
+}
+
+// The 64-bit product of each lane's lower half and a factor.
+inline Longs WideProduct(Longs x, uint32_t factor) {
+#if JAXSAMPLE_LANES == 16
+  return BitCast<Longs>(_mm512_mul_epu32(BitCast<__m512i>(x), BitCast<__m512i>(Longs{} + factor)));
+#elif JAXSAMPLE_LANES == 8
+  return BitCast<Longs>(_mm256_mul_epu32(BitCast<__m256i>(x), BitCast<__m256i>(Longs{} + factor)));
+#elif defined(__x86_64__)
+  return BitCast<Longs>(_mm_mul_epu32(BitCast<__m128i>(x), BitCast<__m128i>(Longs{} + factor)));
+#else
+  return (x & 0xFFFFFFFF) * factor;
+#endif
 }
 
 enum class Bfloat16 : uint16_t {};
