@@ -45,6 +45,14 @@ class RowDraw {
   }
   bool WantsRanking() const { return call_.ranking.count != nullptr && call_.ranking.count[r_] >= 0; }
 
+  bool IsKept(int32_t id) { return row_.At(id) > -kInfinity; }
+  bool HasOwnNoise() const { return call_.randomness.key && !IsMarked(); }
+
+  bool IsMarked() const {
+    const Randomness& source = call_.randomness;
+    return source.watermark_words && (source.is_marked == nullptr || source.is_marked[r_]);
+  }
+
   // Whether anything but the race reads the kept set.
   bool NeedsKeptSet() const {
     return call_.randomness.uniform != nullptr || call_.stats.logprob != nullptr || call_.kept ||
@@ -59,23 +67,32 @@ class RowDraw {
     const int32_t top_k = filters.top_k == nullptr ? 0 : filters.top_k[r_];
     const int32_t top_p = filters.top_p == nullptr ? kAllMass : std::clamp(filters.top_p[r_], 0, kAllMass);
 
-    // A winner that the last filter would keep also wins among the kept tokens. That is usual, and quicker to
-    // check than a wide cut is to make.
-    if (top_k > row_.num_blocks() && top_p == kAllMass && !NeedsKeptSet()) {
-      if (const int32_t id = Choose(); CountBefore(row_, TokenAt(row_, id)) < top_k) return id;
+    // The winner of a race before a cut also wins after it, if it is kept. It usually is, and that is quicker
+    // to check than the cut is to make. But only our own noise is as quick over a whole row as over a small
+    // top-k.
+    const bool races_early = !NeedsKeptSet();
+    int32_t winner = -1;
+    if (top_k > 0) {
+      if (races_early && (HasOwnNoise() || top_k > row_.num_blocks())) {
+        winner = Choose();
+        if (winner == first_) return winner;
+        if (top_p == kAllMass && CountBefore(row_, TokenAt(row_, winner)) < top_k) return winner;
+      }
+      CutTopK(row_, top_k, work_.first_tokens);
     }
-    if (top_k > 0) CutTopK(row_, top_k, work_.first_tokens);
-    if (top_p < kAllMass && !NeedsKeptSet()) {
-      const int32_t id = Choose();
-      if (id == first_ || TopPSurelyKeeps(row_, depth_, top_p, TokenAt(row_, id))) return id;
+    if (top_p < kAllMass) {
+      if (races_early) {
+        if (!IsKept(winner)) winner = Choose();
+        if (winner == first_ || TopPSurelyKeeps(row_, depth_, top_p, TokenAt(row_, winner))) return winner;
+      }
+      work_.top_p.Cut(row_, depth_, top_p);
     }
-    if (top_p < kAllMass) work_.top_p.Cut(row_, depth_, top_p);
-    return Choose();
+    return IsKept(winner) ? winner : Choose();
   }
 
   int32_t Choose() {
     const Randomness& source = call_.randomness;
-    if (source.watermark_words && (source.is_marked == nullptr || source.is_marked[r_])) {
+    if (IsMarked()) {
       return Race(row_, depth_, first_, WatermarkNoise(source.watermark_words[r_]));
     }
     if (source.key) return Race(row_, depth_, first_, BlockNoise(source.key[r_]));
