@@ -1,8 +1,11 @@
 """An exact, fast and reproducible LLM token sampler for JAX."""
 
 from jaxsample import processors, reference
-from jaxsample._draw.draw import Logprobs, Result, draw
+from jaxsample._draw.draw import draw
 from jaxsample._draw.keys import request_key
+from jaxsample._draw.processor_state import ProcessorState
+from jaxsample._draw.result import Logprobs, Result
+from jaxsample._draw.seam import Stats
 from jaxsample._draw.status import Status
 from jaxsample._generation.beam_search import beam_search
 from jaxsample._generation.generate import generate
@@ -15,11 +18,12 @@ from jaxsample._params.sampling import RequestOutputKind, SamplingParams, Sampli
 from jaxsample._params.structured import StructuredOutputsParams
 from jaxsample._params.thinking import ThinkingMarkers
 from jaxsample._params.watermark import WatermarkConfig
-from jaxsample._processors.functions import chain
+from jaxsample._processors.chain import chain
 from jaxsample._processors.on_host import on_host
+from jaxsample._processors.stateful import StatefulProcessor
 from jaxsample._sampler.batch import Batch
 from jaxsample._sampler.compile import compile_params
-from jaxsample._sampler.prompt_scores import score_prompt
+from jaxsample._sampler.prompt_scores import ScoredPrompt, score_prompt
 from jaxsample._sampler.sample import process, sample
 from jaxsample._serving.state import State, admit, init_state, release
 from jaxsample._serving.step import step
@@ -29,7 +33,7 @@ from jaxsample._text.detector import WatermarkDetection, detect_watermark
 from jaxsample._text.masks import grammar_mask
 from jaxsample._text.outputs import CompletionOutput, RequestOutput
 from jaxsample._text.stream import RequestStream
-from jaxsample._text.tokenizer import load_tokenizer
+from jaxsample._text.tokenizer import Tokenizer, load_tokenizer
 from jaxsample._tokens import Tokens
 
 __all__ = [
@@ -39,6 +43,7 @@ __all__ = [
     "Logprobs",
     "Model",
     "ParameterError",
+    "ProcessorState",
     "RepetitionDetectionParams",
     "RequestOutput",
     "RequestOutputKind",
@@ -47,10 +52,14 @@ __all__ = [
     "SamplerConfig",
     "SamplingParams",
     "SamplingType",
+    "ScoredPrompt",
     "State",
+    "StatefulProcessor",
+    "Stats",
     "Status",
     "StructuredOutputsParams",
     "ThinkingMarkers",
+    "Tokenizer",
     "Tokens",
     "WatermarkConfig",
     "WatermarkDetection",

@@ -7,23 +7,27 @@ a cache key, its classes are a part of that key too.
 
 import dataclasses
 import functools
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar, dataclass_transform
 
 import flax.serialization
 import flax.struct
 import jax
+import jax.export
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+Classes = tuple[type | str, ...]
 
-def classes_in(tree: object) -> tuple[type, ...]:
+
+def classes_in(tree: object) -> Classes:
     """The classes of a pytree's nodes, and of the values in their static fields."""
     return tuple(_classes(jax.tree.structure(tree)))
 
 
-def _classes(value: object) -> Iterator[type]:
+def _classes(value: object) -> Iterator[type | str]:
     parts: Sequence[object] = ()
     if isinstance(value, jax.tree_util.PyTreeDef):
         node = value.node_data()
@@ -31,7 +35,8 @@ def _classes(value: object) -> Iterator[type]:
             yield node[0]
             parts = [node[1], *value.children()]
     else:
-        yield type(value)
+        # Some of Python's own classes cannot be pickled, but their names can.
+        yield type(value).__name__ if type(value).__module__ == "builtins" else type(value)
         if isinstance(value, tuple | list):
             parts = value
         elif dataclasses.is_dataclass(type(value)):
@@ -46,7 +51,7 @@ def jit_by_class(
     """`jax.jit`, for a function whose positional arguments may hold a user's classes."""
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        def keyed(*args: Any, classes: tuple[type, ...], **kwargs: Any) -> T:
+        def keyed(*args: Any, classes: Classes, **kwargs: Any) -> T:
             return function(*args, **kwargs)
 
         keyed.__name__ = function.__name__
@@ -62,9 +67,19 @@ def jit_by_class(
     return decorate
 
 
-def static_field() -> Any:
+def serializable(cls: type[T]) -> type[T]:
+    """Lets a pytree class be an argument or result of a serialized `jax.export`, under its bare name."""
+    name = f"jaxsample.{cls.__name__}"
+    if issubclass(cls, tuple):
+        return jax.export.register_namedtuple_serialization(cls, serialized_name=name)
+    return jax.export.register_pytree_node_serialization(
+        cls, serialized_name=name, serialize_auxdata=pickle.dumps, deserialize_auxdata=pickle.loads
+    )
+
+
+def static_field(default: object = dataclasses.MISSING) -> Any:
     """Declares a field of a `pytree_dataclass` that is a part of the program, and not an array."""
-    return flax.struct.field(pytree_node=False)
+    return flax.struct.field(pytree_node=False, default=default)
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static_field,))
@@ -75,10 +90,14 @@ def pytree_dataclass(cls: type[T]) -> type[T]:
     dynamic = [field.name for field in fields if field.metadata.get("pytree_node", True)]
     static = [field.name for field in fields if field.name not in dynamic]
 
-    def flatten(node: T) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-        children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in dynamic]
-        nested = classes_in([child for _, child in children if callable(child)])
-        return children, (tuple(getattr(node, name) for name in static), nested)
+    def flatten(node: T) -> tuple[list[Any], tuple[Any, ...]]:
+        children = [getattr(node, name) for name in dynamic]
+        nested = tuple(classes_in(child) for child in children if callable(child))
+        return children, (tuple(getattr(node, name) for name in static), tuple(filter(None, nested)))
+
+    def flatten_with_keys(node: T) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        children, data = flatten(node)
+        return list(zip(map(jax.tree_util.GetAttrKey, dynamic), children, strict=True)), data
 
     def unflatten(data: tuple[Any, ...], children: Any) -> T:
         return cls(**dict(zip([*dynamic, *static], [*children, *data[0]], strict=True)))
@@ -97,6 +116,6 @@ def pytree_dataclass(cls: type[T]) -> type[T]:
         return dataclasses.replace(node, **changes)
 
     cls.replace = replace  # type: ignore[attr-defined]
-    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     flax.serialization.register_serialization_state(cls, to_state, from_state)
-    return cls
+    return serializable(cls)

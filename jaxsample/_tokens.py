@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsample._params.errors import ParameterError
+from jaxsample._pytrees import serializable
 
 PAD = -1
 
@@ -18,6 +19,7 @@ def round_up_to_power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
+@serializable
 @flax.struct.dataclass
 class Tokens:
     """Token histories: a batch `[B, capacity]`, or, as a processor sees it, one row `[capacity]`.

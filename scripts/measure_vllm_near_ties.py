@@ -5,8 +5,8 @@ python scripts/measure_vllm_near_ties.py
 
 import numpy as np
 
+from jaxsample.reference._filters import Filters
 from jaxsample.reference._noise import murmur3, vllm_noise
-from jaxsample.reference._race import Settings
 
 ROUNDS, DRAWS, VOCAB_SIZE = 2000, 10_000, 16
 TEMPERATURE = np.float32(0.8)
@@ -24,7 +24,7 @@ def vllm_scores(logits: np.ndarray, bits: np.ndarray) -> np.ndarray:
 
 
 def main() -> None:
-    rng, settings = np.random.default_rng(0), Settings(temperature=TEMPERATURE.item())
+    rng, settings = np.random.default_rng(0), Filters(temperature=TEMPERATURE.item())
     leads = []
     for seed in range(ROUNDS):
         logits = rng.normal(20, 2, VOCAB_SIZE).astype(np.float32)

@@ -11,11 +11,10 @@ import pytest
 
 import jaxsample as js
 from jaxsample import _self_test
-from jaxsample._draw import schedule
 from jaxsample._self_test import checks, speed
 from jaxsample._self_test.cases import Case, all_cases, made_up_logits
-from jaxsample.reference import _arithmetic, _noise, _race
-from tests.draw.rows import SCHEDULES
+from jaxsample.reference import _arithmetic, _filters, _noise
+from tests.implementations import EACH, preferred
 
 GOLDEN = checks.golden()
 NAMES = [name for name in GOLDEN if name != "arithmetic"]
@@ -36,31 +35,30 @@ def test_the_reference_gives_them():
     }
 
 
-@pytest.mark.parametrize("way", SCHEDULES)
+@pytest.mark.parametrize("way", EACH)
 @pytest.mark.parametrize("name", NAMES)
-def test_both_schedules_give_them_in_any_order_of_rows(name, way):
+def test_each_implementation_gives_them_in_any_order_of_rows(name, way):
     case, golden = cases()[name], np.array(GOLDEN[name])
     rows = np.random.default_rng(0).integers(len(golden), size=len(golden))
-    with schedule.forced(SCHEDULES[way]):
+    with preferred(way):
         np.testing.assert_array_equal(case.tokens(), golden)
         np.testing.assert_array_equal(some_rows(case, rows).tokens(), golden[rows])
 
 
 def test_a_request_alone_gives_them():
-    with schedule.forced(schedule.CPU):
-        assert [some_rows(cases()[SAMPLE], [row]).tokens().item() for row in range(48)] == GOLDEN[SAMPLE]
+    assert [some_rows(cases()[SAMPLE], [row]).tokens().item() for row in range(48)] == GOLDEN[SAMPLE]
 
 
 def test_they_hold_with_jit_disabled():
     case = cases()[DRAW]
     rows = np.flatnonzero((case.arguments["top_k"] == 0) & (case.arguments["top_p"] == 1))[:6]
-    with jax.disable_jit(), schedule.forced(schedule.CPU):
+    with jax.disable_jit():
         np.testing.assert_array_equal(some_rows(case, rows).tokens(), np.take(GOLDEN[DRAW], rows))
 
 
-@pytest.mark.parametrize(("name", "way"), [(DRAW, "accelerator"), (SAMPLE, "cpu")])
+@pytest.mark.parametrize(("name", "way"), [(DRAW, "xla"), (SAMPLE, None)])
 def test_they_hold_closed_over_and_behind_a_bfloat16_head(name, way):
-    with schedule.forced(SCHEDULES[way]):
+    with preferred(way):
         assert checks.behind_a_head(cases()[name]).tolist() == GOLDEN[name]
 
 
@@ -70,13 +68,13 @@ def test_the_head_would_show_a_lost_rounding():
     assert dataclasses.replace(cases()[DRAW], logits=unrounded).tokens(js.reference).tolist() != GOLDEN[DRAW]
 
 
-@pytest.mark.parametrize(("name", "way"), [(SAMPLE, "accelerator"), (SMALL, "cpu")])
+@pytest.mark.parametrize(("name", "way"), [(SAMPLE, "xla"), (SMALL, None)])
 def test_they_hold_under_jaxs_flags(name, way):
     with contextlib.ExitStack() as stack:
         stack.enter_context(jax.enable_x64(True))
         stack.enter_context(jax.default_prng_impl("rbg"))
         stack.enter_context(jax.threefry_partitionable(False))
-        stack.enter_context(schedule.forced(SCHEDULES[way]))
+        stack.enter_context(preferred(way))
         tokens = all_cases()[name].tokens()
     np.testing.assert_array_equal(tokens, np.int32(GOLDEN[name]), strict=True)
 
@@ -87,7 +85,7 @@ def test_the_bits_of_the_arithmetic_are_the_references_and_frozen():
     params = js.SamplingParams(temperature=0, repetition_penalty=1.3, frequency_penalty=0.7)
     batch = js.compile_params([params], js.SamplerConfig(vocab_size=2**16))
     (logits,) = js.reference.process(logits[None], batch, seen, seen)
-    depth = _race.Filters(temperature=0.7).depth(logits)
+    depth = _filters.Filters(temperature=0.7).depth(logits)
     scores = depth + _arithmetic.log2(_noise.block_noise((1, 2))(np.arange(2**16)))
     arrays = scores, *np.int32(np.divmod(_arithmetic.mass(depth), 2**24)), logits
     assert [zlib.crc32(array.tobytes()) for array in arrays] == checks.checksums() == GOLDEN["arithmetic"]

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import jaxsample as js
-from jaxsample._draw import schedule
 from jaxsample._sampler.features import STAGES
 from jaxsample.reference import _request
 from tests import conformance
 from tests.draw import rows
+from tests.implementations import EACH, preferred
 
 
 def probabilities(logits, temperature=1.0, min_p=0.0, top_k=0, top_p=1.0):
@@ -92,8 +92,7 @@ def test_frequencies_are_those_of_float64(given, by_uniforms):
 
 def test_the_frequencies_of_many_fast_draws_are_those_of_float64():
     keys = js.request_key(7, np.arange(200_000))
-    with schedule.forced(schedule.CPU):
-        tokens = np.asarray(js.draw(keys, np.tile(LOGITS[:140], (len(keys), 1)), temperature=0.8).tokens)
+    tokens = np.asarray(js.draw(keys, np.tile(LOGITS[:140], (len(keys), 1)), temperature=0.8).tokens)
     assert_fits(tokens, probabilities(LOGITS[:140], 0.8))
     assert_fits(tokens[1:][tokens[:-1] == LOGITS[:140].argmax()], probabilities(LOGITS[:140], 0.8))
     with pytest.raises(AssertionError):
@@ -211,8 +210,8 @@ DUAL_KEY = js.WatermarkConfig(
 @pytest.mark.parametrize(
     ("name", "config", "has_mask"),
     [
-        ("cpu", pinned(watermark=DUAL_KEY, masked_token_ids=[6]), True),
-        ("accelerator", pinned(noise="vllm", logprobs_mode="processed_logprobs"), False),
+        (None, pinned(watermark=DUAL_KEY, masked_token_ids=[6]), True),
+        ("xla", pinned(noise="vllm", logprobs_mode="processed_logprobs"), False),
     ],
 )
 def test_sample_agrees_with_the_reference_on_random_requests(name, config, has_mask):
@@ -220,7 +219,7 @@ def test_sample_agrees_with_the_reference_on_random_requests(name, config, has_m
     for _ in range(8):
         call = random_call(rng, config)
         given = {"grammar_mask": rng.integers(-(2**31), 2**31, (ROWS, 79), np.int32)} if has_mask else {}
-        with schedule.forced(rows.SCHEDULES[name]):
+        with preferred(name):
             actual = js.sample(*call, **given)
         expected = js.reference.sample(*call, **given)
         for path in ("status", "tokens", "logprobs.token_ids", "logprobs.ranks"):
@@ -230,7 +229,7 @@ def test_sample_agrees_with_the_reference_on_random_requests(name, config, has_m
         assert (expected.status == js.Status.OK).sum() > ROWS / 2
 
 
-@pytest.mark.parametrize("name", rows.SCHEDULES)
+@pytest.mark.parametrize("name", EACH)
 def test_process_keeps_the_references_tokens(name):
     rng, count, size = np.random.default_rng(1), 27, 150_001
     config = js.SamplerConfig(vocab_size=size)
@@ -240,7 +239,7 @@ def test_process_keeps_the_references_tokens(name):
         logits = rows.logits(rng, count, size + 7)
         logits[np.abs(logits) > 1e30] /= 1000  # They would overflow on division by the temperature.
         logits[0], logits[1, -8], logits[2, -7] = -np.inf, np.nan, np.nan
-        with schedule.forced(rows.SCHEDULES[name]):
+        with preferred(name):
             actual = js.process(logits, batch)
         np.testing.assert_allclose(actual, js.reference.process(logits, batch), rtol=3e-7, atol=2**-125)
 
@@ -252,8 +251,7 @@ def test_the_filters_as_processors_have_the_references_bits():
     requests = [js.SamplingParams(temperature=0, logits_processors=own) for own in lists]
     batch = js.compile_params(requests, js.SamplerConfig(vocab_size=len(LOGITS)))
     logits = np.tile(LOGITS, (len(lists), 1))
-    with schedule.forced(schedule.CPU):
-        actual = js.process(logits, batch)
+    actual = js.process(logits, batch)
     np.testing.assert_array_equal(actual, js.reference.process(logits, batch))
     assert np.isnan(actual).all(1).tolist() == [False] * 3 + [True] * 3 + [False] * 3
 

@@ -16,9 +16,9 @@ from jax import P
 from jax.sharding import AxisType, NamedSharding
 
 import jaxsample as js
-from jaxsample._draw.schedule import ACCELERATOR, CPU, forced
 from tests import collectives, two_processes
 from tests.draw import rows
+from tests.implementations import preferred
 from tests.serving import traffic
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
@@ -70,7 +70,7 @@ def assert_draws_as_the_reference(f, mesh, spec, width=WIDTH, by_uniforms=False,
 )
 def test_draw_on_a_mesh_gives_the_unsharded_tokens_to_every_device(kinds, spec, vocab_axis, options):
     mesh = mesh_of(*kinds)
-    with jax.set_mesh(mesh) if vocab_axis else contextlib.nullcontext(), forced(CPU):
+    with jax.set_mesh(mesh) if vocab_axis else contextlib.nullcontext():
         result = assert_draws_as_the_reference(lambda *args: draw(*args, vocab_axis), mesh, spec, **options)
     assert result.tokens.is_fully_replicated
 
@@ -78,7 +78,7 @@ def test_draw_on_a_mesh_gives_the_unsharded_tokens_to_every_device(kinds, spec, 
 def test_draw_inside_a_shard_map_folds_the_key_with_the_global_row():
     mesh = mesh_of(AUTO)
     f = jax.jit(jax.shard_map(draw, mesh=mesh, in_specs=(P(), P("d", "v"), P("d")), out_specs=P("d")))
-    with forced(ACCELERATOR):
+    with preferred("xla"):
         assert_draws_as_the_reference(f, mesh, P("d", "v"))
 
 
@@ -107,8 +107,7 @@ def test_every_feature_of_sample_inside_a_shard_map():
     f = jax.jit(jax.shard_map(with_mask(js.sample), mesh=mesh_of(AUTO), in_specs=specs, out_specs=P("d")))
     for _ in range(25):
         arguments = random_call(rng)
-        with forced(CPU):
-            actual = jax.device_get(f(*arguments))
+        actual = jax.device_get(f(*arguments))
         expected = with_mask(js.reference.sample)(*arguments)
         assert actual.status.tolist() == expected.status.tolist()
         assert actual.tokens.tolist() == expected.tokens.tolist()
@@ -119,7 +118,7 @@ def test_every_transform_of_process_on_explicit_axes_in_lockstep():
     mesh, rng = mesh_of(EXPLICIT), np.random.default_rng(1)
     for _ in range(10):
         logits, *others = random_call(rng)
-        with jax.set_mesh(mesh), forced(ACCELERATOR):
+        with jax.set_mesh(mesh), preferred("xla"):
             actual = with_mask(js.process)(
                 jax.device_put(logits, P("d", "v")), *jax.device_put(others, P("d"))
             )
@@ -137,7 +136,7 @@ def test_a_host_processor_is_called_once_with_the_whole_row():
     params = js.SamplingParams(temperature=0, logits_processors=[js.on_host(last_token)])
     batch = js.compile_params([params, None], js.SamplerConfig(vocab_size=VOCAB_SIZE, vocab_axis="v"))
     logits = np.random.default_rng(0).normal(size=(2, WIDTH)).astype(np.float32)
-    with jax.set_mesh(mesh_of(AUTO)), forced(CPU):
+    with jax.set_mesh(mesh_of(AUTO)):
         result = js.sample(jax.device_put(logits, P("d", "v")), batch, None, traffic.history([[], []]))
     assert result.tokens.tolist() == [VOCAB_SIZE - 1, 0]
     np.testing.assert_array_equal(seen, logits[:1, :VOCAB_SIZE])
@@ -162,7 +161,7 @@ def test_slots_speculate_on_a_mesh_and_nothing_compiles_after_warm_up():
         drafts, masks = np.full((4, 1), draft, np.int32), np.full((4, 2, 141), -1, np.int32)
         return step(state, logits, slots, None, masks, drafts=jax.device_put(drafts, P("d")))
 
-    with jax.set_mesh(mesh_of(AUTO)), forced(CPU):
+    with jax.set_mesh(mesh_of(AUTO)):
         state = js.init_state(config, 4)
         js.warm_up(state, [4], call=call)
         with traffic.compilations() as compiled:
@@ -185,11 +184,10 @@ def test_the_classic_rule_gives_the_unsharded_tokens_on_explicit_axes():
     logits, empty = rng.gumbel(size=(32, 3, WIDTH)).astype(np.float32) * 3, traffic.history([[]] * 32)
     probs = scipy.special.softmax(logits[:, :2] + rng.normal(size=(32, 2, WIDTH)), axis=-1).astype(np.float32)
     drafts = probs[..., :VOCAB_SIZE].argmax(-1)
-    with forced(CPU):
-        expected = js.verify(logits, drafts, batch, empty, empty, draft_probs=probs).tokens.tolist()
-        with jax.set_mesh(mesh_of(EXPLICIT)):
-            logits, probs = jax.device_put((logits, probs), P("d", None, "v"))
-            actual = js.verify(logits, jax.device_put(drafts, P("d")), batch, empty, empty, draft_probs=probs)
+    expected = js.verify(logits, drafts, batch, empty, empty, draft_probs=probs).tokens.tolist()
+    with jax.set_mesh(mesh_of(EXPLICIT)):
+        logits, probs = jax.device_put((logits, probs), P("d", None, "v"))
+        actual = js.verify(logits, jax.device_put(drafts, P("d")), batch, empty, empty, draft_probs=probs)
     assert actual.tokens.tolist() == expected and {row.count(-1) for row in expected} == {0, 1, 2}
 
 
@@ -203,7 +201,7 @@ def test_a_step_passes_the_type_checks_of_a_callers_shard_map(manual, config):
         assert jax.typeof(result.tokens).manual_axis_type.varying == manual - {"v"}
         return state, result
 
-    with jax.set_mesh(mesh_of(AUTO)), forced(CPU):
+    with jax.set_mesh(mesh_of(AUTO)):
         f = jax.shard_map(
             step, in_specs=(own("d"), own("d", None, "v"), own("d")), out_specs=own("d"), axis_names=manual
         )
@@ -250,7 +248,7 @@ def test_the_count_of_bytes_sees_a_gather_and_a_loop():
 def test_collectives_carry_under_2_percent_of_the_logits_bytes():
     """All rows run in lockstep, so each collective carries all 64, and every feature's branch is counted."""
     config = js.SamplerConfig(vocab_size=131072, vocab_axis="v", logprobs_mode="processed_logprobs")
-    with jax.set_mesh(jax.make_mesh((8,), ("v",), axis_types=(AUTO,))), forced(ACCELERATOR):
+    with jax.set_mesh(jax.make_mesh((8,), ("v",), axis_types=(AUTO,))), preferred("xla"):
         logits = jax.ShapeDtypeStruct((64, 131072), jnp.float32, sharding=P(None, "v"))
         mask = np.zeros((64, 4096), np.int32)
         program = jax.jit(js.step).lower(js.init_state(config, 64), logits, grammar_mask=mask).compile()

@@ -6,7 +6,6 @@ import jax
 import numpy as np
 
 import jaxsample as js
-from jaxsample._draw import schedule
 
 CONFIG = js.SamplerConfig(vocab_size=398, max_model_len=16, vocab_axis="v", pin=set())
 PARAMS = [
@@ -27,7 +26,7 @@ def main(port, index):
     )
     mesh = jax.make_mesh((2, 2), ("v", "d"))  # Each process has half of every row.
     sharding, tokens = jax.NamedSharding(mesh, jax.P("d", "v")), []
-    with jax.set_mesh(mesh), schedule.forced(schedule.CPU):
+    with jax.set_mesh(mesh):
         state, step = js.init_state(CONFIG, len(PARAMS)), jax.jit(js.step, donate_argnums=0)
         for slot, params in enumerate(PARAMS):
             state = js.admit(state, slot, params, [1])

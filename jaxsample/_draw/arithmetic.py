@@ -3,7 +3,11 @@
 Compilers fuse a product into a sum, reorder sums of constants and bring their own `log` and `exp`. So the
 way from logits to token uses only the functions here, integer operations, comparisons and single additions,
 and no addition feeds another directly. `docs/draw.md` is the specification. The constants are frozen.
+
+Functions that work on the bits of a float have the gradient of the exact function that they stand for.
 """
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +32,16 @@ SQRT_HALF_BITS = 0x3F3504F3
 RECIPROCAL_BITS = 0x7EF311C7
 SMALLEST_NORMAL = np.float32(2.0**-126)
 
+# A kernel is traced inside `with in_kernel(True):`, since Mosaic GPU cannot lower a custom gradient.
+in_kernel = jax.make_user_context(False)
+
+
+def _as_identity(f: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
+    """Gives a function that only rounds or converts the gradient of the identity."""
+    differentiable = jax.custom_jvp(f)
+    differentiable.defjvps(lambda tangent, result, _: tangent.astype(result.dtype))
+    return lambda x: f(x) if in_kernel.value else differentiable(x)
+
 
 def to_bits(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, jnp.int32)
@@ -37,12 +51,14 @@ def from_bits(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
+@_as_identity
 @jax.jit
 def flush(x: jax.Array) -> jax.Array:
     """Makes -0.0 and subnormals 0.0. Being a `where`, it also parts `x` from the arithmetic that made it."""
     return jnp.where(jnp.abs(x) < SMALLEST_NORMAL, np.float32(0), x)
 
 
+@_as_identity
 def widen(x: jax.Array) -> jax.Array:
     """Converts logits to float32, keeping the rounding to 16 bits that XLA would otherwise skip."""
     if x.dtype == jnp.bfloat16:
@@ -56,6 +72,7 @@ def widen(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32)
 
 
+@_as_identity
 def guard(x: jax.Array) -> jax.Array:
     """Clears the lowest mantissa bit, which no compiler can see through."""
     return from_bits(to_bits(x) & ~1)
@@ -105,6 +122,7 @@ def exp2_of_negated(f: jax.Array) -> jax.Array:
     return _series(EXP2_SERIES, f) + np.float32(1)
 
 
+@jax.custom_jvp
 @jax.jit
 def reciprocal(x: jax.Array) -> jax.Array:
     """`1 / x` for `x` in [2**-100, 2**100], by three Newton steps."""
@@ -112,6 +130,9 @@ def reciprocal(x: jax.Array) -> jax.Array:
     for _ in range(3):
         y = multiply(y, np.float32(2) - multiply(x, y))
     return y
+
+
+reciprocal.defjvps(lambda tangent, result, _: -tangent * result * result)
 
 
 def fixed_point(x: jax.Array) -> jax.Array:

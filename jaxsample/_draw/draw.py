@@ -1,64 +1,31 @@
 """Arrays in, tokens out."""
 
+import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
-import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxsample._draw import inverse_cdf, race
-from jaxsample._draw.filters import Filters
+from jaxsample._draw import implementations
+from jaxsample._draw.edits import EditedLogits
+from jaxsample._draw.filters import TINY, Filters, is_uniform
 from jaxsample._draw.inputs import as_array, checked_logits, per_row
 from jaxsample._draw.keys import Tag, derive, key_words
 from jaxsample._draw.manual_axes import varying_axes
-from jaxsample._draw.mesh import AxisNames, as_axes, full_width, map_rows, mesh_of, replicate
-from jaxsample._draw.noise import BlockNoise
-from jaxsample._draw.row import Row
-from jaxsample._draw.schedule import take
-from jaxsample._draw.status import Status, check_top, fail
-from jaxsample._draw.truncation import Truncation
-from jaxsample._params.config import MAX_VOCAB_SIZE
+from jaxsample._draw.mesh import AxisNames, Operands, as_axes, full_width, mesh_of, replicate, run_sharded
+from jaxsample._draw.result import Result
+from jaxsample._draw.seam import DrawInputs, Randomness
+from jaxsample._draw.shard import Shard
+from jaxsample._draw.status import Status, fail
+from jaxsample._params.config import MAX_VOCAB_SIZE, Implementation, SamplerConfig
 from jaxsample._params.errors import ParameterError
-
-
-@flax.struct.dataclass
-class Logprobs:
-    """Each row's chosen token, then its top `N` tokens or its `logprob_token_ids`.
-
-    A column that the row did not ask for, or that no token with any mass is left to fill, has id -1,
-    value -inf and rank 0.
-
-    Attributes:
-        token_ids: int32 `[..., 1 + N]`.
-        values: float32 `[..., 1 + N]`: logprobs or logits, as the config's `logprobs_mode` says.
-        ranks: int32 `[..., 1 + N]`: each token's place from 1, by falling logit and then rising id.
-    """
-
-    token_ids: jax.Array
-    values: jax.Array
-    ranks: jax.Array
-
-
-@flax.struct.dataclass
-class Result:
-    """What `draw`, `sample`, `step` and `verify` return.
-
-    Attributes:
-        tokens: int32 `[B]`; with drafts `[B, K + 1]`, padded with -1.
-        status: int32 `[B]`, each a `Status`.
-        logprobs: None unless some request, or the pin, asks for them.
-        finished: bool `[B]`, from `step` and `verify`: whether these tokens end the request.
-    """
-
-    tokens: jax.Array
-    status: jax.Array
-    logprobs: Logprobs | None = None
-    finished: jax.Array | None = None
+from jaxsample._params.internal import parse_field
 
 
 def draw(
@@ -71,6 +38,9 @@ def draw(
     min_p: ArrayLike | None = None,
     uniforms: ArrayLike | None = None,
     vocab_axis: AxisNames = None,
+    implementation: Implementation | None = None,
+    stats: bool = False,
+    max_kept: int | None = None,
 ) -> Result:
     """Draws one token from each row. Each setting is a scalar or one value a row, and may be traced.
 
@@ -83,9 +53,12 @@ def draw(
         min_p: Keeps the tokens that are at least this fraction as likely as the first. It is off at 0.
         uniforms: Numbers in [0, 1], one a row, to draw by inverse CDF instead. The key must then be None.
         vocab_axis: The mesh axis, or axes, that the vocabulary is sharded over.
+        implementation: `"xla"`, `"native"` or `"pallas"`. By default, the fastest that can serve the call.
+        stats: Whether to return the statistics of each draw.
+        max_kept: How many kept ids the statistics list. A random row then needs `0 < top_k <= max_kept`.
 
     Returns:
-        `tokens` and `status`, both int32 `[...]`.
+        `tokens` and `status`, both int32 `[...]`, and `stats` if asked for. None of them has a gradient.
 
     Examples:
         >>> logits = jnp.array([[0.0, 3.0, 1.0], [2.0, 2.0, 0.0]])
@@ -95,12 +68,43 @@ def draw(
     if (key is None) == (uniforms is None):
         rule = "and key are two sources of randomness. Pass exactly one, and None for the other."
         raise ParameterError("uniforms", uniforms, rule)
-    optional = {"top_k": _clipped(top_k), "top_p": top_p, "min_p": min_p, "uniforms": uniforms}
-    given = {name: as_array(name, value) for name, value in optional.items() if value is not None}
-    given["temperature"] = as_array("temperature", temperature)
-    if key is not None and not isinstance(key, jax.Array):
-        key = key_words(key.copy() if isinstance(key, np.ndarray) else key)
-    return _draw(key, as_array("logits", logits), given, as_axes(vocab_axis))
+    given = read_settings(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, uniforms=uniforms)
+    logits = as_array("logits", logits)
+    if implementation is not None:
+        implementation = parse_field(SamplerConfig, "implementation", implementation)
+    if stats is not False or max_kept is not None:
+        config = SamplerConfig(vocab_size=MAX_VOCAB_SIZE, stats=stats, max_kept=max_kept)
+        stats, max_kept = config.stats, config.max_kept
+        if max_kept is not None and logits.ndim and max_kept < full_width(jnp.asarray(logits), vocab_axis):
+            _check_max_kept(given, max_kept)
+    return _draw(read_key(key), logits, given, as_axes(vocab_axis), implementation, stats, max_kept)
+
+
+def read_key(key: Any) -> jax.Array | None:
+    """A caller's key, as an argument of `jit`."""
+    if key is None or isinstance(key, jax.Array):
+        return key
+    return key_words(key.copy() if isinstance(key, np.ndarray) else key)
+
+
+def read_settings(**settings: Any) -> dict[str, Any]:
+    """Those of a caller's settings that are given, as arguments of `jit`."""
+    return {
+        name: as_array(name, _clipped(value) if name == "top_k" else value)
+        for name, value in settings.items()
+        if value is not None or name == "temperature"
+    }
+
+
+def _check_max_kept(given: dict[str, Any], max_kept: int) -> None:
+    """Refuses settings on the host that could keep too many ids. Those on the device get a status instead."""
+    top_k, temperature, min_p = given.get("top_k", np.int32(0)), given["temperature"], given.get("min_p", 0)
+    if any(isinstance(setting, jax.Array) for setting in (top_k, temperature, min_p)):
+        return
+    is_random = (temperature >= TINY) & (min_p <= 1)
+    if (is_random & ((top_k <= 0) | (top_k > max_kept))).any():
+        rule = f"could keep more ids than max_kept={max_kept} records. Use a top_k from 1 to {max_kept}."
+        raise ParameterError("top_k", top_k.tolist(), rule)
 
 
 def _clipped(top_k: Any) -> Any:
@@ -114,10 +118,33 @@ def _clipped(top_k: Any) -> Any:
     )
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
 def _draw(
-    key: jax.Array | None, logits: jax.Array, given: dict[str, Any], vocab_axes: tuple[str, ...]
+    key: jax.Array | None,
+    logits: jax.Array,
+    given: dict[str, Any],
+    vocab_axes: tuple[str, ...],
+    implementation: Implementation | None,
+    with_stats: bool,
+    max_kept: int | None,
 ) -> Result:
+    def draw_rows(inputs: DrawInputs, shard: Shard) -> Result:
+        inputs = dataclasses.replace(inputs, with_stats=with_stats, max_kept=max_kept)
+        drawn = implementations.draw(inputs, shard, implementation)
+        return Result(drawn.tokens, drawn.status, stats=drawn.stats)
+
+    return run_draw(draw_rows, key, logits, given, vocab_axes, max_kept)
+
+
+def run_draw(
+    f: Callable[[DrawInputs, Shard], Result],
+    key: jax.Array | None,
+    logits: jax.Array,
+    given: dict[str, Any],
+    vocab_axes: tuple[str, ...],
+    max_kept: int | None = None,
+) -> Result:
+    """Checks and shards logits `[..., V]` and their settings, and calls `f` on each device's inputs."""
     logits = checked_logits(logits, vocab_axes)
     shape, vocab_size = logits.shape[:-1], full_width(logits, vocab_axes)
     given = {
@@ -126,27 +153,20 @@ def _draw(
     }
     uniforms = given.pop("uniforms", None)
     keys = None if key is None else _row_keys(replicate(key_words(key), logits), logits, vocab_axes)
-    rows = (keys, uniforms, Filters.of(vocab_size, **given))
+    filters = Filters.of(vocab_size, **given, max_kept=max_kept)
+    is_valid = filters.is_valid if uniforms is None else filters.is_valid & is_uniform(uniforms)
+    status = fail(jnp.int32(Status.OK), ~is_valid, Status.INVALID_SETTINGS)
+    operands = Operands(logits, per_row=(status, filters, Randomness(keys, uniform=uniforms)))
     if not shape:
-        logits, rows = jax.tree.map(lambda x: x[None], (logits, rows))
+        operands = jax.tree.map(lambda x: x[None], operands)
 
-    def draw_row(row: Row, index: jax.Array, rows: Any, _: None) -> Result:
-        flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[logits.ndim - 1 :]), rows)
-        key, uniform, settings = take(flat, index)
-        truncation = Truncation(settings, row.first)
-        valid = settings.is_valid if uniform is None else settings.is_valid & inverse_cdf.is_uniform(uniform)
-        status = check_top(
-            fail(jnp.int32(Status.OK), ~valid, Status.INVALID_SETTINGS), truncation.first.logit
-        )
-        row = row.only_if(status == 0)
-        if uniform is None:
-            token = race.winner(row, truncation, BlockNoise(key))
-        else:
-            token = inverse_cdf.invert(row, truncation, uniform)
-        return Result(jnp.where(row.active, token, 0), status)
+    def on_device(part: Operands, shard: Shard) -> Result:
+        per_row = jax.tree.map(lambda x: x.reshape(-1, *x.shape[max(len(shape), 1) :]), part.per_row)
+        status, filters, randomness = per_row
+        return f(DrawInputs(EditedLogits(part.logits), status, filters, randomness, vocab_size), shard)
 
-    result = map_rows(draw_row, logits, rows, vocab_size=vocab_size, vocab_axis=vocab_axes)
-    return result if shape else take(result, 0)
+    result = run_sharded(on_device, operands, vocab_size=vocab_size, vocab_axis=vocab_axes)
+    return result if shape else jax.tree.map(lambda x: x[0], result)
 
 
 def _row_keys(words: jax.Array, logits: jax.Array, vocab_axes: tuple[str, ...]) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Temperature, min-p, top-k and top-p, in the exact form that the race uses."""
+"""Temperature, min-p, top-k and top-p, in the exact form that the draw uses."""
 
 from typing import Self
 
@@ -9,12 +9,17 @@ import numpy as np
 
 from jaxsample._draw import arithmetic
 from jaxsample._draw.arithmetic import LOG2_E, SMALLEST_NORMAL, multiply
-from jaxsample._draw.wide import Weight
 
 TINY = np.float32(2.0**-60)
 HUGE = np.float32(2.0**60)
 MASS_BITS = 40
 ALL_MASS = 2**24
+
+# Each filter's value when it is off, in the dtype that it is given in.
+FILTERS_OFF = {"min_p": np.float32(0), "top_k": np.int32(0), "top_p": np.float32(1)}
+
+# An integer of up to 2**40, as `high * 2**24 + low`.
+Weight = tuple[jax.Array, jax.Array]
 
 
 @flax.struct.dataclass
@@ -47,8 +52,10 @@ class Filters:
         min_p: jax.Array | None = None,
         top_k: jax.Array | None = None,
         top_p: jax.Array | None = None,
+        max_kept: int | None = None,
     ) -> Self:
-        """From float32 and int32 arrays of one shape."""
+        """From float32 and int32 arrays of one shape. A row that could keep over `max_kept` is invalid."""
+        temperature, min_p, top_p = jax.lax.stop_gradient((temperature, min_p, top_p))
         is_valid, is_random = temperature <= HUGE, temperature >= TINY
         max_depth = None
         if min_p is not None:
@@ -62,6 +69,8 @@ class Filters:
             is_valid &= arithmetic.flush(top_p) >= 0
             numerator = jnp.maximum(arithmetic.fixed_point(top_p) - 1, 0)
             top_p = jnp.where(is_random & (top_p < 1), numerator, ALL_MASS)
+        if max_kept is not None and max_kept < vocab_size:
+            is_valid &= ~is_random if top_k is None else ~is_random | ((top_k > 0) & (top_k <= max_kept))
         is_random &= is_valid
         temperature = jnp.where(is_random, temperature, np.float32(1))
         scale = multiply(arithmetic.reciprocal(temperature), LOG2_E)
@@ -86,3 +95,8 @@ def mass(depth: jax.Array) -> Weight:
     left = MASS_BITS - 24 - whole
     low = jnp.where(left > 0, mantissa << jnp.maximum(left, 0), mantissa >> jnp.maximum(-left, 0))
     return mantissa >> jnp.minimum(24 - left, 31), low & 0xFFFFFF
+
+
+def is_uniform(uniform: jax.Array) -> jax.Array:
+    """Whether a number can serve a draw by inverse CDF."""
+    return (arithmetic.flush(uniform) >= 0) & (uniform <= 1)

@@ -5,8 +5,12 @@ from typing import NamedTuple, Self
 import flax.struct
 import jax
 import jax.numpy as jnp
+from jax import lax
 
+from jaxsample._draw.manual_axes import vary_like
 from jaxsample._tokens import PAD, Tokens
+
+_RUN = 256
 
 
 class Segment(NamedTuple):
@@ -75,6 +79,30 @@ class IdLists:
     def last(self, count: int) -> jax.Array:
         """The last ids, `[R, count]`, padded on the left with -1."""
         return self.at(self.length[:, None] + jnp.arange(-count, 0, dtype=jnp.int32)[None])
+
+    def last_start(self, pattern: jax.Array, before: jax.Array) -> jax.Array:
+        """The last place under `before` `[R]` at which a copy of `pattern` `[R or 1, n]` begins, or -1."""
+
+        def search(places: jax.Array) -> jax.Array:
+            windows = self.at(
+                places[None, None] + jnp.arange(pattern.shape[1], dtype=jnp.int32)[None, :, None]
+            )
+            found = (windows == pattern[:, :, None]).all(1) & (places[None] < before[:, None])
+            return jnp.where(found, places[None], -1).max(1)
+
+        def at_once() -> jax.Array:
+            return search(jnp.arange(self.capacity, dtype=jnp.int32))
+
+        def in_runs() -> jax.Array:  # So that a CPU pays for the lists' length, and not for their capacity.
+            run = jnp.arange(_RUN, dtype=jnp.int32)
+            return lax.fori_loop(
+                jnp.int32(0),
+                (self.length.max() + _RUN - 1) // _RUN,
+                lambda trip, last: jnp.maximum(last, search(trip * _RUN + run)),
+                vary_like(jnp.full_like(before, -1), (self, pattern)),
+            )
+
+        return at_once() if self.capacity <= _RUN else lax.platform_dependent(cpu=in_runs, default=at_once)
 
     def scattered(self) -> jax.Array:
         """All ids, `[R, capacity]`, with -1 after each segment's own. It is quicker than `tokens`."""

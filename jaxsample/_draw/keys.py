@@ -26,6 +26,7 @@ class Tag(enum.IntEnum):
     ACCEPT = 0x6A730007
     RECOVER = 0x6A730008
     WORD = 0x6A730009
+    PROCESSOR = 0x6A73000A
 
 
 def unsigned(x: ArrayLike) -> jax.Array:

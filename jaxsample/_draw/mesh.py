@@ -1,27 +1,39 @@
-"""Running a function of one row over a batch of logits, however that is sharded."""
+"""Running a function of a batch of logits on each device, however the batch is sharded."""
 
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
-from jaxsample._draw.blocks import block_maxima, read_rows
 from jaxsample._draw.manual_axes import vary, varying_axes
-from jaxsample._draw.row import Row, first_token
-from jaxsample._draw.schedule import Schedule, for_platform
 from jaxsample._draw.shard import Shard
 from jaxsample._params.errors import ParameterError
 
 Axes = tuple[str, ...]
 AxisNames = str | Axes | None
 
-# (row, its index, per_row, shared) to the row's results. `per_row` holds all of the device's rows.
-RowFunction = Callable[[Row, jax.Array, Any, Any], Any]
+T = TypeVar("T")
+
+
+class Operands(NamedTuple):
+    """The arrays of a call, by the way that they are spread over a mesh.
+
+    Attributes:
+        logits: `[B, ..., V]`. A device gets its part as `[R, width]`, with all leading axes made one.
+        per_row: A pytree of `[B, ...]` arrays, which are sharded as the rows are.
+        shared: A pytree that every device gets whole.
+        like_logits: A second array that is treated as the logits are, or None.
+    """
+
+    logits: jax.Array
+    per_row: Any
+    shared: Any = None
+    like_logits: jax.Array | None = None
 
 
 def as_axes(names: Any) -> Axes:
@@ -46,102 +58,80 @@ def full_width(logits: jax.Array, vocab_axis: AxisNames) -> int:
     return logits.shape[-1] * _size(mesh, tuple(a for a in as_axes(vocab_axis) if a in mesh.manual_axes))
 
 
-def map_rows(
-    f: RowFunction,
-    logits: jax.Array,
-    per_row: Any,
-    shared: Any = None,
+def run_sharded(
+    f: Callable[[Operands, Shard], T],
+    operands: Operands,
     *,
     vocab_size: int,
     vocab_axis: AxisNames,
-    beside: jax.Array | None = None,
-    returns_rows: bool = False,
-) -> Any:
-    """Calls `f` on every row, and stacks its results.
+    returns_logits: bool = False,
+) -> T:
+    """Calls `f` on each device's part of the operands, and joins the results.
 
     Args:
-        f: The function of one row.
-        logits: `[B, ..., V]`. Rows are numbered as if all but the last axis were one.
-        per_row: A pytree of `[B, ...]` arrays, which are sharded as the rows are.
-        shared: A pytree that every device gets whole.
+        f: Returns a pytree of `[R, ...]` arrays. They come back with the logits' leading axes.
+        operands: The call's arrays.
         vocab_size: Columns from here on are padding.
         vocab_axis: The mesh axes that the columns are sharded over.
-        beside: An array like the logits. If it is given, `shared` becomes `(shared, its rows [R, width])`.
-        returns_rows: Whether `f` returns an aligned row of logits. Any other result is replicated.
+        returns_logits: Whether `f` returns `[R, width]`, which stays sharded. Any other result is replicated.
     """
+    operands = jax.tree.map(jnp.asarray, operands)  # Under jax.disable_jit, NumPy arrays arrive as they are.
+    logits = operands.logits
     mesh, width = mesh_of(logits), logits.shape[-1]
     free = tuple(axis for axis in mesh.axis_names if axis not in mesh.manual_axes)
     # Explicit axes are in the logits' type, and need no declaring. A caller's shard_map has split first.
     manual = tuple(axis for axis in as_axes(vocab_axis) if axis not in free)
     vocab_axes = tuple(dict.fromkeys((*manual, *_typed_axes(logits)[-1], *as_axes(vocab_axis))))
-    logits, beside = lax.stop_gradient((logits, beside))
-    # Under jax.disable_jit, a caller's NumPy arrays arrive as they are.
-    logits, beside, per_row, shared = jax.tree.map(jnp.asarray, (logits, beside, per_row, shared))
-
-    def on_device(logits: jax.Array, beside: jax.Array | None, per_row: Any, shared: Any) -> Any:
-        shard = Shard(vocab_size, logits.shape[-1], tuple(a for a in vocab_axes if mesh.shape[a] > 1))
-        shared = shared if beside is None else (shared, beside.reshape(-1, shard.width))
-        table = vary(logits.reshape(-1, shard.width), varying_axes((logits, per_row, shared)))
-
-        indices, surveys = jnp.arange(len(table), dtype=jnp.int32), None
-        if shard.is_aligned:  # Every row needs these, so even a CPU finds them for all rows at once.
-            maxima = block_maxima(table, shard)
-            surveys = maxima, jax.vmap(lambda i, m: first_token(table, i, m, shard))(indices, maxima)
-
-        def run(schedule: Schedule) -> Any:
-            def one_row(index: jax.Array, logits: jax.Array | None, survey: Any) -> Any:
-                active = jnp.bool_(True)
-                if survey is None:
-                    logits = read_rows(table, index) if logits is None else logits
-                    row = Row.of(shard.align(logits), shard, schedule, active)
-                else:
-                    maxima, first = survey
-                    row = Row(table, index, logits, maxima, first, shard, schedule, active)
-                result = f(row, index, per_row, shared)
-                return shard.unalign(result) if returns_rows else result
-
-            whole_rows = table if schedule.lockstep else None  # A loop would copy each row.
-            return schedule.map(one_row, indices, whole_rows, surveys)
-
-        results = jax.tree.map(lambda x: x.reshape(logits.shape[:-1] + x.shape[1:]), for_platform(run))
-        return results if returns_rows else jax.tree.map(lambda x: _agreed(x, vocab_axes), results)
-
-    if _size(mesh, free) == 1 and not set(free) & set(mesh.explicit_axes):
-        return on_device(logits, beside, per_row, shared)
-
     columns = vocab_axes[len(manual) :]
     rows = _row_axes(logits, mesh, tuple(axis for axis in free if axis not in columns))
+    split_over = tuple(axis for axis in vocab_axes if mesh.shape[axis] > 1)
+    repeated_over = tuple(axis for axis in free if axis not in rows + columns and mesh.shape[axis] > 1)
+
+    def on_device(part: Operands) -> T:
+        shape, shard = (
+            part.logits.shape[:-1],
+            Shard(vocab_size, part.logits.shape[-1], split_over, repeated_over),
+        )
+        part = _map_logits(lambda x: x.reshape(-1, shard.width), vary(part, varying_axes(part)))
+        results = jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), f(part, shard))
+        return results if returns_logits else jax.tree.map(lambda x: _agreed(x, vocab_axes), results)
+
+    if _size(mesh, free) == 1 and not set(free) & set(mesh.explicit_axes):
+        return on_device(operands)
+
     row_spec = PartitionSpec(rows or None)
     logits_spec = PartitionSpec(rows or None, *[None] * (logits.ndim - 2), columns or None)
-    padding = [(0, 0)] * (logits.ndim - 1) + [(0, -width % _size(mesh, columns))]
-    if padding[-1][1]:
+    if extra_columns := -width % _size(mesh, columns):
         if manual:
             rule = (
                 f"is split over {manual} by a shard_map, but not over {columns}. Split it over all of them."
             )
             raise ParameterError("vocab_axis", vocab_axis, rule)
-        whole_rows = _reshard((logits, beside), mesh, row_spec)
-        logits, beside = jax.tree.map(lambda x: jnp.pad(x, padding), whole_rows)
+        padding = [(0, 0)] * (logits.ndim - 1) + [(0, extra_columns)]
+        operands = _map_logits(lambda x: jnp.pad(_reshard(x, mesh, row_spec), padding), operands)
 
-    def replicated(*args: Any) -> Any:
-        results = on_device(*args)
-        if returns_rows or not rows:
+    def on_each_device(part: Operands) -> T:
+        results = on_device(part)
+        if returns_logits or not rows:
             return results
         return jax.tree.map(lambda x: lax.all_gather(x, rows, tiled=True), results)
 
-    specs = (logits_spec, logits_spec, row_spec, PartitionSpec())
-    args = (logits, beside, per_row, shared)
-    results = jax.shard_map(
-        replicated,
+    specs = (logits_spec, row_spec, PartitionSpec(), logits_spec)
+    results: Any = jax.shard_map(
+        on_each_device,
         mesh=mesh,
-        in_specs=specs,
-        out_specs=logits_spec if returns_rows else PartitionSpec(),
+        in_specs=(Operands(*specs),),  # type: ignore[arg-type]
+        out_specs=logits_spec if returns_logits else PartitionSpec(),
         axis_names=set(free),
         check_vma=False,
-    )(*(_reshard(arg, mesh, spec) for arg, spec in zip(args, specs, strict=True)))
-    if returns_rows and padding[-1][1]:
+    )(Operands(*(_reshard(operand, mesh, spec) for operand, spec in zip(operands, specs, strict=True))))
+    if returns_logits and extra_columns:
         results = _reshard(results, mesh, row_spec)[..., :width]
-    return vary(results, varying_axes(args) - set(() if returns_rows else manual))
+    return vary(results, varying_axes(operands) - set(() if returns_logits else manual))
+
+
+def _map_logits(f: Callable[[jax.Array], jax.Array], operands: Operands) -> Operands:
+    return operands._replace(logits=f(operands.logits), like_logits=jax.tree.map(f, operands.like_logits))
 
 
 def replicate(tree: Any, like: jax.Array) -> Any:
@@ -184,4 +174,8 @@ def _reshard(tree: Any, mesh: AbstractMesh, spec: PartitionSpec) -> Any:
 def _agreed(x: jax.Array, vocab_axes: Axes) -> jax.Array:
     """Shows a caller's `shard_map` that all shards of the vocabulary have the same result."""
     axes = tuple(axis for axis in vocab_axes if axis in varying_axes(x))
-    return lax.pmax(x, axes) if axes else x
+    if not axes:
+        return x
+    if jnp.issubdtype(x.dtype, jnp.floating):  # Unlike a maximum, a sum has a gradient.
+        return lax.psum(jnp.where(lax.axis_index(axes) == 0, x, 0), axes)
+    return lax.pmax(x, axes)

@@ -1,4 +1,4 @@
-"""The noise of the race: an independent exponential for every token id."""
+"""The noise of the Gumbel-max trick: an independent exponential for every token id."""
 
 from typing import Protocol
 
@@ -10,7 +10,9 @@ from jax import lax
 
 from jaxsample._draw.arithmetic import exponential, log2, multiply, to_bits
 from jaxsample._draw.keys import Tag, threefry
+from jaxsample._draw.seam import Randomness
 from jaxsample._draw.shard import BLOCK
+from jaxsample._draw.vllm_noise import VllmNoise
 
 
 class Noise(Protocol):
@@ -46,3 +48,10 @@ class BlockNoise:
         # fixed-point number, are at most its log2. That gives 0.528 - 7 - 31 - 127; the rest is margin.
         below_u = (threefry(self.key, Tag.BLOCK, blocks)[0] >> 1).astype(jnp.int32).astype(jnp.float32)
         return multiply(to_bits(below_u).astype(jnp.float32), np.float32(2.0**-23)) - np.float32(164.5)
+
+
+def ordinary_noise(randomness: Randomness) -> Noise | None:
+    """One row's noise, unless a watermark replaces it."""
+    if randomness.vllm_words is not None:
+        return VllmNoise(*randomness.vllm_words)
+    return None if randomness.key is None else BlockNoise(randomness.key)

@@ -6,9 +6,12 @@ nothing to the program. docs/draw.md defines the token, so all implementations g
 
 import flax.struct
 import jax
+import jax.numpy as jnp
 
 from jaxsample._draw.edits import EditedLogits
 from jaxsample._draw.filters import Filters
+from jaxsample._pytrees import serializable
+from jaxsample._tokens import PAD
 
 
 @flax.struct.dataclass
@@ -52,7 +55,13 @@ class RankingQuery:
     @property
     def num_columns(self) -> int:
         """The width of a `Ranking`: the chosen token, then the first or the listed ones."""
-        return 1 + max(self.max_count, 0 if self.listed is None else self.listed.shape[1])
+        return 1 + max(self.max_count, 0 if self.listed is None else self.listed.shape[-1])
+
+    def nothing(self) -> "Ranking":
+        """The answer if no row wants anything."""
+        shape, zeros = (*self.count.shape, self.num_columns), jnp.zeros(self.count.shape, jnp.float32)
+        ids, logits = jnp.full(shape, PAD, jnp.int32), jnp.full(shape, -jnp.inf, jnp.float32)
+        return Ranking(ids, logits, jnp.zeros(shape, jnp.int32), zeros, zeros)
 
 
 @flax.struct.dataclass
@@ -78,6 +87,7 @@ class Ranking:
     log_total: jax.Array
 
 
+@serializable
 @flax.struct.dataclass
 class Stats:
     """The distribution that each token was drawn from: after all processors, the temperature and the filters.

@@ -1,7 +1,6 @@
 """The part of the vocabulary that one device holds, and the collectives that join the parts."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,11 +20,13 @@ class Shard:
         vocab_size: Ids from here on are padding.
         width: How many columns of the logits this device has.
         axes: The manual mesh axes that the vocabulary is spread over.
+        replica_axes: The manual mesh axes along which devices repeat each other's work.
     """
 
     vocab_size: int
     width: int
     axes: tuple[str, ...] = ()
+    replica_axes: tuple[str, ...] = ()
 
     @property
     def count(self) -> int:
@@ -42,22 +43,21 @@ class Shard:
         return -(-(self.width + shift) // BLOCK)
 
     @property
-    def start(self) -> Any:
+    def start(self) -> jax.Array | int:
         """The id of this device's first column."""
         return lax.axis_index(self.axes) * self.width if self.axes else 0
 
     @property
-    def first_block(self) -> Any:
+    def first_block(self) -> jax.Array | int:
         return self.start // BLOCK
 
-    def ids(self, size: int) -> jax.Array:
-        """The ids of the first `size` columns of an aligned row."""
-        return self.first_block * BLOCK + jnp.arange(size, dtype=jnp.int32)
+    def column_ids(self) -> jax.Array:
+        """The ids of this device's columns, `[width]`."""
+        return self.start + jnp.arange(self.width, dtype=jnp.int32)
 
-    def columns(self, ids: jax.Array) -> jax.Array:
-        """Where ids lie in an aligned row. Padding, and ids of other shards, lie past its end."""
-        columns = ids - self.first_block * BLOCK
-        return jnp.where(columns < 0, NO_ID, columns)
+    def aligned_ids(self) -> jax.Array:
+        """The ids of an aligned row's columns."""
+        return self.first_block * BLOCK + jnp.arange(self.num_blocks * BLOCK, dtype=jnp.int32)
 
     def mask(self, logits: jax.Array, ids: jax.Array) -> jax.Array:
         """Sets to -inf the logits of ids that are padding or belong to another shard."""
@@ -70,29 +70,30 @@ class Shard:
         return (ids >= self.start) & (ids < jnp.minimum(self.start + self.width, self.vocab_size))
 
     def align(self, logits: jax.Array) -> jax.Array:
-        """`[width]` to `[num_blocks * BLOCK]`."""
+        """`[..., width]` to `[..., num_blocks * BLOCK]`."""
         if self.is_aligned:
             return logits
         size = self.num_blocks * BLOCK
         if not self.axes:
-            return jnp.pad(logits, (0, size - self.width), constant_values=-jnp.inf)
-        padded = jnp.pad(logits, (BLOCK, size - self.width), constant_values=-jnp.inf)
-        return lax.dynamic_slice_in_dim(padded, BLOCK - self.start % BLOCK, size)
+            return _pad(logits, 0, size - self.width)
+        padded = _pad(logits, BLOCK, size - self.width)
+        return lax.dynamic_slice_in_dim(padded, BLOCK - self.start % BLOCK, size, axis=-1)
 
     def unalign(self, aligned: jax.Array) -> jax.Array:
         """The inverse of `align`."""
-        return (
-            aligned if self.is_aligned else lax.dynamic_slice_in_dim(aligned, self.start % BLOCK, self.width)
-        )
+        if self.is_aligned:
+            return aligned
+        return lax.dynamic_slice_in_dim(aligned, self.start % BLOCK, self.width, axis=-1)
 
-    def whole(self, aligned: jax.Array) -> jax.Array:
-        """Gathers the row `[vocab_size]` from all shards."""
-        return self.gather(self.unalign(aligned)).reshape(-1)[: self.vocab_size]
+    def whole(self, logits: jax.Array) -> jax.Array:
+        """Gathers `[R, vocab_size]` from each shard's `[R, width]`."""
+        gathered = lax.all_gather(logits, self.axes, axis=1, tiled=True) if self.axes else logits
+        return gathered[:, : self.vocab_size]
 
     def part(self, whole: jax.Array) -> jax.Array:
         """The inverse of `whole`."""
-        padded = jnp.pad(whole, (0, self.width * self.count - self.vocab_size), constant_values=-jnp.inf)
-        return self.align(lax.dynamic_slice_in_dim(padded, self.start, self.width))
+        padded = _pad(whole, 0, self.width * self.count - self.vocab_size)
+        return lax.dynamic_slice_in_dim(padded, self.start, self.width, axis=-1) if self.axes else padded
 
     def gather(self, x: jax.Array) -> jax.Array:
         """`[...]` from each shard to `[count, ...]`, in the order of their ids."""
@@ -106,3 +107,7 @@ class Shard:
 
     def sum(self, x: jax.Array) -> jax.Array:
         return lax.psum(x, self.axes) if self.axes else x
+
+
+def _pad(logits: jax.Array, left: int, right: int) -> jax.Array:
+    return jnp.pad(logits, [(0, 0)] * (logits.ndim - 1) + [(left, right)], constant_values=-jnp.inf)

@@ -31,5 +31,5 @@ def fail(status: jax.Array, failed: jax.Array, reason: Status) -> jax.Array:
 
 
 def check_top(status: jax.Array, top: jax.Array) -> jax.Array:
-    """Records what a row's greatest logit shows; see `Row.first`."""
+    """Records what a row's greatest logit shows: +inf stands for NaN too."""
     return fail(fail(status, top == jnp.inf, Status.INVALID_LOGITS), top == -jnp.inf, Status.ALL_MASKED)

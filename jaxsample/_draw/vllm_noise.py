@@ -1,7 +1,6 @@
 """The noise of vLLM's own seeded draw."""
 
 import dataclasses
-from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +23,12 @@ def murmur3(*words: jax.Array) -> jax.Array:
     return state ^ (state >> 16)
 
 
+def vllm_words(seed: jax.Array, sample_index: jax.Array, place: jax.Array) -> jax.Array:
+    """`VllmNoise`'s fields as `[R, 3]`, from seeds `[R, 2]`. vLLM gives child `i` the seed `seed + i`."""
+    low = seed[:, 0] + unsigned(sample_index)
+    return jnp.stack([low, seed[:, 1] + (low < seed[:, 0]).astype(jnp.uint32), unsigned(place)], axis=-1)
+
+
 @dataclasses.dataclass(frozen=True)
 class VllmNoise:
     """A hash of the 64-bit seed, the place of the newest token in prompt and output together, and the id."""
@@ -31,12 +36,6 @@ class VllmNoise:
     low: jax.Array
     high: jax.Array
     place: jax.Array
-
-    @classmethod
-    def of(cls, seed: jax.Array, sample_index: jax.Array, place: jax.Array) -> Self:
-        """vLLM gives child `i` the seed `seed + i`."""
-        low = seed[0] + unsigned(sample_index)
-        return cls(low, seed[1] + (low < seed[0]).astype(jnp.uint32), unsigned(place))
 
     def log2(self, blocks: jax.Array, offsets: jax.Array) -> jax.Array:
         return log2(exponential(murmur3(self.low, self.high, self.place, unsigned(blocks * BLOCK + offsets))))

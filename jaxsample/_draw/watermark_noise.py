@@ -68,11 +68,22 @@ class WatermarkNoise:
             state = lax.optimization_barrier(philox(counter, key[0] ^ np.uint32(offset), key[1]))
         return cls(key, state)
 
+    @classmethod
+    def of_words(cls, words: jax.Array) -> Self:
+        """The inverse of `words`."""
+        return cls(words[:2], tuple(words[2:]))
+
+    def words(self) -> jax.Array:
+        """The key and the state, as uint32 `[6]`."""
+        return jnp.concatenate([self.key, jnp.stack(self.state)])
+
     def uniforms(self, ids: jax.Array) -> jax.Array:
         """`U` in (0, 1), for each id."""
         s0, s1, s2, s3 = self.state
         words = philox((unsigned(ids >> 2), s0, s1, s2), self.key[0] ^ s3, self.key[1] ^ _TOKEN_TAG)
-        steps = (lax.select_n(ids & 3, *words) >> 8).astype(jnp.int32) + 1
+        is_odd = ids & 1 == 1  # Mosaic GPU cannot select among four.
+        first, second = jnp.where(is_odd, words[1], words[0]), jnp.where(is_odd, words[3], words[2])
+        steps = (jnp.where(ids & 2 == 0, first, second) >> 8).astype(jnp.int32) + 1
         # Rounded to float32, steps / (2**24 + 1) is always the float just under steps / 2**24.
         return from_bits(to_bits(steps.astype(jnp.float32)) - (24 << 23) - 1)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
+from jaxsample._draw.masks import pack_ids
 from jaxsample._draw.status import Status
 from jaxsample._generation.beam_step import Extensions, beam_step, repeat_row
 from jaxsample._generation.decode import final_length
@@ -19,7 +20,6 @@ from jaxsample._params.config import SamplerConfig
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.internal import field_names
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._processors.grammar_mask import pack_ids
 from jaxsample._text.grammar import Grammar, next_token_masks
 from jaxsample._text.outputs import CompletionOutput, RequestOutput
 from jaxsample._text.stream import RequestStream

@@ -1,18 +1,22 @@
 """One step of a beam search, on the device."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxsample import _logprobs
-from jaxsample._draw.mesh import AxisNames, map_rows
-from jaxsample._draw.row import Row, top_k
-from jaxsample._draw.schedule import take
+from jaxsample._draw import implementations
+from jaxsample._draw.branching import take
+from jaxsample._draw.edits import EditedLogits
+from jaxsample._draw.filters import Filters
+from jaxsample._draw.mesh import AxisNames, Operands, run_sharded
+from jaxsample._draw.result import logprobs_of
+from jaxsample._draw.seam import DrawInputs, DrawOutputs, Randomness, RankingQuery
+from jaxsample._draw.shard import Shard
 from jaxsample._draw.status import Status, fail
+from jaxsample._draw.xla.row import top_k
 from jaxsample._generation.model import Cache, Model
-from jaxsample._processors.grammar_mask import GrammarMask
-from jaxsample._processors.transform import Context
 from jaxsample._pytrees import jit_by_class
 from jaxsample._sampler.prompt_scores import check_width
 
@@ -66,16 +70,26 @@ def beam_step(
     logits = logits[:, 0]
     check_width(logits, vocab_size, vocab_axis)
 
-    def offer(row: Row, index: jax.Array, masks: jax.Array, temperature: jax.Array) -> Any:
-        score = _logprobs.scorer(row, temperature, normalize=True)
-        allowed = GrammarMask(take(masks, index)).apply(row.read_all().logit, Context(row, None, None, None))
-        head = row.with_logits(allowed).head(count)
-        values = jnp.where(head.logit > -jnp.inf, score(head.logit), -jnp.inf)
-        return head.id, values, row.first.logit == jnp.inf
+    def offer(part: Operands, shard: Shard) -> tuple[jax.Array, jax.Array, jax.Array]:
+        rows = jnp.zeros(len(part.logits), jnp.int32)
+        filters = Filters.of(vocab_size, jnp.full(len(rows), part.shared, jnp.float32))
 
-    ids, values, is_invalid = map_rows(
-        offer, logits, masks, temperature, vocab_size=vocab_size, vocab_axis=vocab_axis
-    )
+        def rank(mask: jax.Array | None, count: int, normalize: bool) -> DrawOutputs:
+            query = RankingQuery(rows + count, None, count, processed=True, normalize=normalize)
+            inputs = DrawInputs(
+                EditedLogits(part.logits, mask), rows, filters, Randomness(), vocab_size, ranking=query
+            )
+            return implementations.draw(inputs, shard, None)
+
+        # The allowed tokens are scored without renormalising.
+        whole, allowed = rank(None, 0, normalize=True), rank(part.per_row, count, normalize=False)
+        assert whole.ranking is not None and allowed.ranking is not None
+        ranking = dataclasses.replace(whole.ranking, logits=allowed.ranking.logits[:, 1:])
+        values = logprobs_of(ranking, True, filters.temperature).values
+        return allowed.ranking.ids[:, 1:], values, whole.status == Status.INVALID_LOGITS.value
+
+    operands = Operands(logits, per_row=masks, shared=temperature)
+    ids, values, is_invalid = run_sharded(offer, operands, vocab_size=vocab_size, vocab_axis=vocab_axis)
     totals = jnp.where((is_live & ~is_invalid)[:, None], beams.total[:, None] + values, -jnp.inf)
     ends = (ids[..., None] == end_ids[None, None]).any(-1)
 

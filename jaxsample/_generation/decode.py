@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsample._draw.draw import Result
+from jaxsample._draw.result import Result
 from jaxsample._draw.status import Status
 from jaxsample._generation.lookup import PromptLookup
 from jaxsample._generation.model import Cache, Model

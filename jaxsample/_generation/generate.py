@@ -16,8 +16,9 @@ from jaxsample._params.beam import BeamSearchParams
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._sampler.compile import missing_key, needs_key, pack, pin_for
+from jaxsample._sampler.compile import missing_key, needs_key, pin_for
 from jaxsample._sampler.features import pinned_shapes
+from jaxsample._sampler.packing import pack
 from jaxsample._text.outputs import RequestOutput
 from jaxsample._tokens import round_up_to_power_of_two
 

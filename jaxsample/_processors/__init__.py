@@ -1,1 +1,1 @@
-"""The transforms, one to a file, each with its own packing and its own maths."""
+"""The processors of logits: the built-in ones, a file each, and those that users write."""

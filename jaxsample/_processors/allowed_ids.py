@@ -1,19 +1,17 @@
 """Only some tokens may be generated."""
 
-from typing import Any, Self
-
-import jax
-import jax.numpy as jnp
-
+from jaxsample._draw.edits import Edit, Operation
+from jaxsample._draw.id_lists import IdLists
+from jaxsample._features.context import Context, Values
+from jaxsample._features.feature import Feature, empty_id_list, id_list, list_capacity
 from jaxsample._params.admission import Request
 from jaxsample._params.config import SamplerConfig
-from jaxsample._processors import feature
-from jaxsample._processors.transform import Context, Transform
+from jaxsample._processors.built_in import EditingProcessor
 from jaxsample._pytrees import pytree_dataclass
 
 
 @pytree_dataclass
-class AllowedIds(Transform):
+class AllowedIds(EditingProcessor):
     """Sets every logit to -inf but those of some ids.
 
     Attributes:
@@ -24,18 +22,21 @@ class AllowedIds(Transform):
         [1.0, -inf, 1.0]
     """
 
-    ids: Any
+    ids: Values
 
+    def edits(self, context: Context) -> tuple[Edit, ...]:
+        return (Edit(Operation.KEEP_ONLY, IdLists.of(context.lists(self.ids)), context.used),)
+
+
+class AllowedIdsFeature(Feature[AllowedIds]):
     field = pin = "allowed_token_ids"
 
-    @classmethod
-    def pack(cls, request: Request) -> Self | None:
+    def pack(self, request: Request) -> AllowedIds | None:
         allowed = request.params.allowed_token_ids
-        return None if allowed is None else cls(feature.ids(set(allowed)))
+        return None if allowed is None else AllowedIds(id_list(set(allowed)))
 
-    @classmethod
-    def room(cls, config: SamplerConfig) -> Self:
-        return cls(feature.room_for_ids(feature.list_room(config)))
+    def pinned(self, config: SamplerConfig) -> AllowedIds:
+        return AllowedIds(empty_id_list(list_capacity(config)))
 
-    def apply(self, logits: jax.Array, context: Context) -> jax.Array:
-        return context.edit(jnp.full_like(logits, -jnp.inf), self.ids, lambda old: old, source=logits)
+
+ALLOWED_IDS = AllowedIdsFeature()

@@ -1,21 +1,25 @@
 """Token sequences that the output must not hold."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 
+from jaxsample._draw.branching import if_any_or_on_gpu
+from jaxsample._draw.edits import Edit, Operation
+from jaxsample._draw.id_lists import IdLists
+from jaxsample._features.context import Context, Values
+from jaxsample._features.feature import Feature, empty_id_list, id_list
 from jaxsample._params.admission import Request
 from jaxsample._params.config import SamplerConfig
-from jaxsample._processors import feature
-from jaxsample._processors.transform import Context, Transform
+from jaxsample._processors.built_in import EditingProcessor
 from jaxsample._pytrees import pytree_dataclass
 from jaxsample._tokens import PAD
 
 
 @pytree_dataclass
-class BadWords(Transform):
+class BadWords(EditingProcessor):
     """Masks a sequence's last token when the output ends with all its others. Make one with `of`.
 
     Attributes:
@@ -29,30 +33,38 @@ class BadWords(Transform):
         [-inf, -inf, 1.0, 1.0]
     """
 
-    ids: Any
-    remaining: Any
-
-    field = pin = "bad_words"
-    limit = "max_bad_word_tokens"
-    is_sparse = True
+    ids: Values
+    remaining: Values
 
     @classmethod
     def of(cls, sequences: Sequence[Sequence[int]]) -> Self:
         """From lists of token ids."""
-        remaining = (count for sequence in sequences for count in reversed(range(len(sequence))))
-        return cls(feature.ids(token for sequence in sequences for token in sequence), feature.ids(remaining))
+        remaining = (left for sequence in sequences for left in reversed(range(len(sequence))))
+        return cls(id_list(token for sequence in sequences for token in sequence), id_list(remaining))
 
-    @classmethod
-    def pack(cls, request: Request) -> Self | None:
+    def edits(self, context: Context) -> tuple[Edit, ...]:
+        ids, remaining, output = context.lists(self.ids), context.lists(self.remaining), context.output
+
+        def last_tokens_of_matches() -> jax.Array:
+            differs = (remaining > 0) & (output.at(output.length[:, None] - remaining) != ids)
+            rows, ends = jnp.arange(len(ids))[:, None], jnp.arange(ids.shape[1])[None] + remaining
+            misses = jnp.zeros_like(ids).at[rows, ends].add(differs.astype(jnp.int32))
+            return jnp.where((remaining == 0) & (misses == 0), ids, PAD)
+
+        banned = if_any_or_on_gpu(context.used, last_tokens_of_matches, ids)
+        return (Edit(Operation.BAN, IdLists.of(banned), context.used),)
+
+
+class BadWordsFeature(Feature[BadWords]):
+    field = pin = "bad_words"
+    limit = "max_bad_word_tokens"
+
+    def pack(self, request: Request) -> BadWords | None:
         sequences = request.params.bad_words_token_ids
-        return cls.of(sequences) if sequences else None
+        return BadWords.of(sequences) if sequences else None
 
-    @classmethod
-    def room(cls, config: SamplerConfig) -> Self:
-        return cls(*[feature.room_for_ids(config.max_bad_word_tokens)] * 2)
+    def pinned(self, config: SamplerConfig) -> BadWords:
+        return BadWords(*[empty_id_list(config.max_bad_word_tokens)] * 2)
 
-    def apply(self, logits: jax.Array, context: Context) -> jax.Array:
-        output, ends = context.output, jnp.arange(len(self.ids), dtype=jnp.int32) + self.remaining
-        differs = (self.remaining > 0) & (output.at(output.length - self.remaining) != self.ids)
-        misses = jnp.zeros_like(ends).at[ends].add(differs.astype(jnp.int32))
-        return context.ban(logits, jnp.where((self.remaining == 0) & (misses == 0), self.ids, PAD))
+
+BAD_WORDS = BadWordsFeature()

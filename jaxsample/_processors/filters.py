@@ -1,29 +1,42 @@
-"""The settings of the draw as processors, for an order of your own. The race applies a request's own."""
-
-from typing import Any
+"""The temperature and the filters as processors, for an order of your own. The draw applies a request's."""
 
 import jax
 import jax.numpy as jnp
 
-from jaxsample._draw.arithmetic import flush, multiply, reciprocal
+from jaxsample._draw import implementations
+from jaxsample._draw.arithmetic import reciprocal
+from jaxsample._draw.edits import EditedLogits
 from jaxsample._draw.filters import HUGE, TINY, Filters
-from jaxsample._draw.truncation import Truncation
-from jaxsample._processors.transform import Context, Transform, number
+from jaxsample._draw.seam import DrawInputs, Randomness
+from jaxsample._draw.status import Status, fail
+from jaxsample._draw.xla.edits import scale
+from jaxsample._features.context import Context, Values
+from jaxsample._processors.built_in import BuiltInProcessor
 from jaxsample._pytrees import pytree_dataclass
 
 
-def _keep(logits: jax.Array, context: Context, **filters: jax.Array) -> jax.Array:
+def keep(logits: jax.Array, context: Context, **settings: jax.Array) -> jax.Array:
     """The logits that a filter keeps. A bad row passes unchanged, and a bad setting makes the row NaN."""
-    row = context.row.with_logits(logits)
-    settings = Filters.of(context.shard.vocab_size, jnp.float32(1), **filters)
-    truncation = Truncation(settings, row.first)
-    is_healthy = jnp.isfinite(truncation.first.logit)
-    kept = truncation.kept(row.only_if(is_healthy)).logit
-    return jnp.where(settings.is_valid, jnp.where(is_healthy, kept, logits), jnp.nan)
+    vocab_size = context.shard.vocab_size
+    filters = Filters.of(vocab_size, jnp.ones(len(logits), jnp.float32), **settings, max_kept=None)
+    status = fail(jnp.int32(Status.OK), ~(context.used & filters.is_valid), Status.INACTIVE)
+    inputs = DrawInputs(EditedLogits(logits), status, filters, Randomness(), vocab_size, with_kept=True)
+    drawn = implementations.draw(inputs, context.shard, context.implementation)
+    assert drawn.kept is not None
+    kept = jnp.where(drawn.kept | (drawn.status != 0)[:, None], logits, -jnp.inf)
+    return jnp.where(filters.is_valid[:, None], kept, jnp.nan)
+
+
+@jax.custom_jvp
+def _with_gradient_of(model: jax.Array, value: jax.Array) -> jax.Array:
+    return value
+
+
+_with_gradient_of.defjvps(lambda tangent, *_: tangent, None)
 
 
 @pytree_dataclass
-class Temperature(Transform):
+class Temperature(BuiltInProcessor):
     """Divides the logits by a scalar `temperature`. 0 keeps the first token alone, unscaled.
 
     Examples:
@@ -31,17 +44,21 @@ class Temperature(Transform):
         [2.0, 6.0]
     """
 
-    temperature: Any
+    temperature: Values
 
     def apply(self, logits: jax.Array, context: Context) -> jax.Array:
-        temperature = number(self.temperature)
-        scaled = jnp.where(temperature == 1, logits, multiply(logits, reciprocal(temperature)))
-        scaled = jnp.where(temperature <= HUGE, scaled, jnp.nan)
-        return jnp.where(temperature < TINY, _keep(logits, context, top_k=jnp.int32(1)), flush(scaled))
+        temperature = context.scalars(self.temperature)
+        is_greedy = temperature < TINY
+        first = keep(logits, context.only_if(is_greedy), top_k=jnp.ones(len(logits), jnp.int32))
+        factor = reciprocal(jnp.where(is_greedy, 1, temperature))[:, None]
+        # A guarded product changes some logits even if its factor is 1, but its gradient is right there too.
+        scaled = scale(logits, factor)
+        scaled = jnp.where(temperature[:, None] == 1, _with_gradient_of(scaled, logits), scaled)
+        return jnp.where(is_greedy[:, None], first, jnp.where(temperature[:, None] <= HUGE, scaled, jnp.nan))
 
 
 @pytree_dataclass
-class MinP(Transform):
+class MinP(BuiltInProcessor):
     """Masks the tokens that are less than a scalar `min_p` times as likely as the first. 0 turns it off.
 
     Examples:
@@ -49,14 +66,14 @@ class MinP(Transform):
         [2.0, 1.5, -inf]
     """
 
-    min_p: Any
+    min_p: Values
 
     def apply(self, logits: jax.Array, context: Context) -> jax.Array:
-        return _keep(logits, context, min_p=number(self.min_p).clip(max=1))
+        return keep(logits, context, min_p=context.scalars(self.min_p).clip(max=1))
 
 
 @pytree_dataclass
-class TopK(Transform):
+class TopK(BuiltInProcessor):
     """Keeps exactly a scalar `top_k` of tokens, the lower id first among ties. 0 turns it off.
 
     Examples:
@@ -64,14 +81,14 @@ class TopK(Transform):
         [1.0, 2.0, -inf]
     """
 
-    top_k: Any
+    top_k: Values
 
     def apply(self, logits: jax.Array, context: Context) -> jax.Array:
-        return _keep(logits, context, top_k=jnp.asarray(self.top_k, jnp.int32))
+        return keep(logits, context, top_k=context.scalars(self.top_k, jnp.int32))
 
 
 @pytree_dataclass
-class TopP(Transform):
+class TopP(BuiltInProcessor):
     """Keeps the fewest first tokens that have a scalar share `top_p` of the mass. 1 turns it off.
 
     Examples:
@@ -79,7 +96,7 @@ class TopP(Transform):
         [0.0, 0.0, -inf, -inf]
     """
 
-    top_p: Any
+    top_p: Values
 
     def apply(self, logits: jax.Array, context: Context) -> jax.Array:
-        return _keep(logits, context, top_p=number(self.top_p))
+        return keep(logits, context, top_p=context.scalars(self.top_p))

@@ -1,20 +1,16 @@
 """A cost for each time that a token has been generated."""
 
-from typing import Any, Self
-
-import jax
-import jax.numpy as jnp
-import numpy as np
-
-from jaxsample._draw.arithmetic import multiply
+from jaxsample._draw.edits import Edit, Operation
+from jaxsample._features.context import Context, Values
+from jaxsample._features.feature import Feature, number
 from jaxsample._params.admission import Request
 from jaxsample._params.config import SamplerConfig
-from jaxsample._processors.transform import Context, Transform, number
+from jaxsample._processors.built_in import EditingProcessor
 from jaxsample._pytrees import pytree_dataclass
 
 
 @pytree_dataclass
-class FrequencyPenalty(Transform):
+class FrequencyPenalty(EditingProcessor):
     """Lowers a token's logit by `penalty` for each time that the output holds it.
 
     Attributes:
@@ -27,32 +23,23 @@ class FrequencyPenalty(Transform):
         [0.5, 0.0, 1.0]
     """
 
-    penalty: Any
+    penalty: Values
 
+    def edits(self, context: Context) -> tuple[Edit, ...]:
+        amounts = -context.scalars(self.penalty)[:, None]
+        return (Edit(Operation.ADD_PER_OCCURRENCE, context.output, context.used, amounts),)
+
+
+class FrequencyPenaltyFeature(Feature[FrequencyPenalty]):
     field = "frequency_penalty"
     pin = "penalties"
-    is_sparse = True
 
-    @classmethod
-    def pack(cls, request: Request) -> Self | None:
+    def pack(self, request: Request) -> FrequencyPenalty | None:
         penalty = request.params.frequency_penalty
-        return cls(np.array(penalty, np.float32)) if penalty else None
+        return FrequencyPenalty(number(penalty)) if penalty else None
 
-    @classmethod
-    def room(cls, config: SamplerConfig) -> Self:
-        return cls(np.array(0, np.float32))
+    def pinned(self, config: SamplerConfig) -> FrequencyPenalty:
+        return FrequencyPenalty(number(0))
 
-    def apply(self, logits: jax.Array, context: Context) -> jax.Array:
-        output = context.output
 
-        def count(counts: jax.Array, places: jax.Array) -> jax.Array:
-            return counts.at[context.shard.columns(output.at(places))].add(1, mode="drop")
-
-        counts = output.fold(count, jnp.zeros_like(logits, jnp.int32))
-
-        def penalize(new: jax.Array, places: jax.Array) -> jax.Array:
-            ids = output.at(places)
-            times = counts.at[context.shard.columns(ids)].get(mode="clip").astype(jnp.float32)
-            return context.edit(new, ids, lambda old: old - multiply(times, number(self.penalty)), logits)
-
-        return output.fold(penalize, logits)
+FREQUENCY_PENALTY = FrequencyPenaltyFeature()

@@ -1,18 +1,22 @@
-"""Users' callables as transforms."""
+"""Users' pure functions as processors, and chains of processors. Released pickles name these classes."""
 
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable
-from typing import Any
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxsample._draw.arithmetic import flush, widen
+from jaxsample._draw.keys import typed_key
+from jaxsample._features.context import Context
 from jaxsample._params.errors import ParameterError
-from jaxsample._processors.transform import Context, Transform
+from jaxsample._params.outputs import for_one_output
+from jaxsample._processors.built_in import BuiltInProcessor
 from jaxsample._pytrees import classes_in, pytree_dataclass, static_field
 
 Processor = Callable[..., Any]
@@ -29,8 +33,15 @@ def name_of(processor: Any) -> str:
     return getattr(processor, "__qualname__", type(processor).__qualname__)
 
 
-def reads_prompt(processor: Processor) -> bool:
-    """Tells the two forms apart by their required positional parameters."""
+class Form(NamedTuple):
+    """What a function takes beside the output and the logits."""
+
+    reads_prompt: bool
+    takes_key: bool
+
+
+def form_of(processor: Processor) -> Form:
+    """Tells the forms apart by their required parameters."""
     if not callable(processor):
         raise refusal(processor, "is not callable. Pass f(output, logits) or f(prompt, output, logits).")
     if inspect.isclass(processor):
@@ -40,12 +51,14 @@ def reads_prompt(processor: Processor) -> bool:
     except (TypeError, ValueError) as error:
         raise refusal(processor, "has no signature to read. Wrap it in a lambda.") from error
     required = [p for p in parameters if p.default is p.empty and p.kind in (*_POSITIONAL, p.KEYWORD_ONLY)]
+    takes_key = any(p.name == "key" and p.kind is p.KEYWORD_ONLY for p in required)
+    required = [p for p in required if not (takes_key and p.name == "key")]
     if len(required) not in (2, 3) or any(p.kind not in _POSITIONAL for p in required):
         names = ", ".join(p.name for p in required)
         raise refusal(
             processor, f"requires ({names}). Make it f(output, logits) or f(prompt, output, logits)."
         )
-    return len(required) == 3
+    return Form(len(required) == 3, takes_key)
 
 
 @jax.tree_util.register_static
@@ -60,8 +73,18 @@ class _Static:
         # An identity holds addresses, which may be those of other objects after unpickling.
         vars(self).update(call=state["call"], identity=_identity(state["call"]))
 
-    def __call__(self, *args: Any) -> Any:
-        return self.call(*args)
+    def __getstate__(self) -> dict[str, Any]:
+        return {"call": self.call}
+
+    def __repr__(self) -> str:
+        """Tells namesakes apart, and reads the same in every process."""
+        code, closure = getattr(self.call, "__code__", None), getattr(self.call, "__closure__", None) or ()
+        parts = [self.call, code and next(iter(code.co_positions()), None), code and code.co_consts]
+        parts += [code and code.co_code, [cell.cell_contents for cell in closure]]
+        return re.sub(r" at 0x\w+", "", repr(parts))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs)
 
 
 def _identity(value: Any) -> Any:
@@ -106,7 +129,7 @@ def _is_frozen(value: Any) -> bool:
     return is_function or isinstance(value, tuple) or getattr(value, "model_config", {}).get("frozen", False)
 
 
-def _as_pytree(processor: Processor) -> Processor:
+def as_pytree(processor: Processor) -> Processor:
     if _is_pytree(processor):
         return processor
     if inspect.ismethod(processor) and _is_pytree(processor.__self__):
@@ -125,69 +148,61 @@ def keep_nan(old: jax.Array, new: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(old), old, new)
 
 
+def unwrap(processor: Processor) -> Any:
+    """The inverse of `as_pytree`, for an object whose methods are wanted."""
+    return processor.call if isinstance(processor, _Static) else processor
+
+
+def traced(name: str, f: Callable[[], Any]) -> Any:
+    """Runs a user's code, and names the processor if it raises."""
+    try:
+        return f()
+    except Exception as error:
+        rule = (
+            f"raised {type(error).__name__} while it was traced. It gets Tokens and an immutable JAX "
+            "array. For lists and a NumPy row, wrap it in jaxsample.on_host."
+        )
+        raise refusal(name, rule) from error
+
+
+def checked_row(name: str, old: jax.Array, new: Any) -> jax.Array:
+    """The row `[V]` that a user's processor returned, as the next one gets it."""
+    is_array = isinstance(new, jax.Array | np.ndarray)
+    if not is_array or new.shape != old.shape or not jnp.issubdtype(new.dtype, jnp.floating):
+        returned = f"{new.dtype}{list(new.shape)}" if is_array else type(new).__name__
+        raise refusal(name, f"returned {returned}. It must return the new logits: floats [{len(old)}].")
+    return keep_nan(old, flush(widen(jnp.asarray(new))))
+
+
 @pytree_dataclass
-class Function(Transform):
+class Function(BuiltInProcessor):
     """A user's pure function of one whole row."""
 
     call: Processor
     reads_prompt: bool = static_field()
     name: str = static_field()
+    takes_key: bool = static_field(default=False)
 
     def apply(self, logits: jax.Array, context: Context) -> jax.Array:
         histories = (context.prompt, context.output) if self.reads_prompt else (context.output,)
-        whole = context.shard.whole(logits)
-        try:
-            result = self.call(*(history.tokens() for history in histories), whole)
-        except Exception as error:
-            rule = (
-                f"raised {type(error).__name__} while it was traced. It gets Tokens and an immutable JAX "
-                "array. For lists and a NumPy row, wrap it in jaxsample.on_host."
-            )
-            raise refusal(self.name, rule) from error
-        is_array = isinstance(result, jax.Array | np.ndarray)
-        if not is_array or result.shape != whole.shape or not jnp.issubdtype(result.dtype, jnp.floating):
-            returned = f"{result.dtype}{list(result.shape)}" if is_array else type(result).__name__
-            raise refusal(
-                self.name, f"returned {returned}. It must return the new logits: floats [{len(whole)}]."
-            )
-        return keep_nan(logits, context.shard.part(flush(widen(jnp.asarray(result)))))
+        keywords = {"key": typed_key(context.key)} if self.takes_key else {}
+
+        def one_row(call: Processor, tokens: Sequence[Any], row: jax.Array, keywords: Any) -> jax.Array:
+            return checked_row(self.name, row, traced(self.name, lambda: call(*tokens, row, **keywords)))
+
+        return jax.vmap(one_row)(self.call, [history.tokens() for history in histories], logits, keywords)
 
 
 @pytree_dataclass
-class Chain(Transform):
-    """Transforms, one after another."""
+class Chain(BuiltInProcessor):
+    """Processors, one after another."""
 
-    transforms: tuple[Transform, ...]
+    transforms: tuple[BuiltInProcessor, ...]
 
     def apply(self, logits: jax.Array, context: Context) -> jax.Array:
-        for transform in self.transforms:
-            logits = transform.apply(logits, context)
+        for processor in self.transforms:
+            logits = processor.apply(logits, context)
         return logits
 
-
-def as_transforms(processors: Iterable[Any]) -> list[Transform]:
-    """Checks processors, and unpacks the chains and lists among them."""
-    transforms: list[Transform] = []
-    for processor in processors:
-        if isinstance(processor, Chain):
-            transforms += processor.transforms
-        elif isinstance(processor, Transform):
-            transforms.append(processor)
-        elif isinstance(processor, tuple | list) and not callable(processor):
-            transforms += as_transforms(processor)
-        else:
-            takes_three = reads_prompt(processor)
-            transforms.append(Function(_as_pytree(processor), takes_three, name_of(processor)))
-    return transforms
-
-
-def chain(*processors: Processor) -> Processor:
-    """Makes one processor, `f(prompt, output, logits)` of a row `[V]`, that runs several in order.
-
-    Examples:
-        >>> from jaxsample import Tokens, processors
-        >>> both = chain(lambda output, logits: -logits, processors.TopK(1))
-        >>> both(None, Tokens(jnp.array([-1]), jnp.array(0)), jnp.array([1.0, 2.0])).tolist()
-        [-1.0, -inf]
-    """
-    return Chain(tuple(as_transforms(processors)))
+    def for_one_output(self) -> "Chain":
+        return Chain(tuple(map(for_one_output, self.transforms)))

@@ -1,19 +1,20 @@
 """Constants added to some logits."""
 
-from typing import Any, Self
-
-import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxsample._draw.edits import Edit, Operation
+from jaxsample._draw.id_lists import IdLists
+from jaxsample._features.context import Context, Values
+from jaxsample._features.feature import Feature, empty_id_list, id_list, list_capacity
 from jaxsample._params.admission import Request
 from jaxsample._params.config import SamplerConfig
-from jaxsample._processors import feature
-from jaxsample._processors.transform import Context, Transform, number
+from jaxsample._processors.built_in import EditingProcessor
 from jaxsample._pytrees import pytree_dataclass
 
 
 @pytree_dataclass
-class LogitBias(Transform):
+class LogitBias(EditingProcessor):
     """Adds a bias to the logits of some ids. A masked token stays masked.
 
     Attributes:
@@ -25,21 +26,23 @@ class LogitBias(Transform):
         [1.0, 1.0, 1.5]
     """
 
-    ids: Any
-    biases: Any
+    ids: Values
+    biases: Values
 
+    def edits(self, context: Context) -> tuple[Edit, ...]:
+        ids, biases = jnp.broadcast_arrays(context.lists(self.ids), context.lists(self.biases, jnp.float32))
+        return (Edit(Operation.ADD_EACH, IdLists.of(ids), context.used, biases),)
+
+
+class LogitBiasFeature(Feature[LogitBias]):
     field = pin = "logit_bias"
-    is_sparse = True
 
-    @classmethod
-    def pack(cls, request: Request) -> Self | None:
+    def pack(self, request: Request) -> LogitBias | None:
         bias = request.params.logit_bias
-        return cls(feature.ids(bias), np.fromiter(bias.values(), np.float32)) if bias else None
+        return LogitBias(id_list(bias), np.fromiter(bias.values(), np.float32)) if bias else None
 
-    @classmethod
-    def room(cls, config: SamplerConfig) -> Self:
-        size = feature.list_room(config)
-        return cls(feature.room_for_ids(size), np.empty(size, np.float32))
+    def pinned(self, config: SamplerConfig) -> LogitBias:
+        return LogitBias(empty_id_list(list_capacity(config)), np.empty(list_capacity(config), np.float32))
 
-    def apply(self, logits: jax.Array, context: Context) -> jax.Array:
-        return context.edit(logits, self.ids, lambda old: old + number(self.biases))
+
+LOGIT_BIAS = LogitBiasFeature()

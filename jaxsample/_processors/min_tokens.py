@@ -1,22 +1,21 @@
 """No stop token until the output is long enough."""
 
-from typing import Any, Self
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsample._draw.edits import Edit, Operation
+from jaxsample._draw.id_lists import IdLists
+from jaxsample._features.context import Context, Values
+from jaxsample._features.feature import Feature, count, empty_id_list, id_list, stop_capacity
 from jaxsample._params.admission import Request
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.errors import ParameterError
-from jaxsample._processors import feature
-from jaxsample._processors.transform import Context, Transform
+from jaxsample._processors.built_in import EditingProcessor
 from jaxsample._pytrees import pytree_dataclass
-from jaxsample._tokens import PAD
 
 
 @pytree_dataclass
-class MinTokens(Transform):
+class MinTokens(EditingProcessor):
     """Masks the stop ids while the output has fewer than `min_tokens` tokens.
 
     Attributes:
@@ -31,37 +30,34 @@ class MinTokens(Transform):
         [-inf, 1.0, 1.0]
     """
 
-    min_tokens: Any
-    stop_ids: Any
-    gives_way: Any = False
+    min_tokens: Values
+    stop_ids: Values
+    gives_way: Values = False
 
+    def edits(self, context: Context) -> tuple[Edit, ...]:
+        stop_ids, gives_way = IdLists.of(context.lists(self.stop_ids)), context.scalars(self.gives_way, bool)
+        is_too_short = context.used & (context.position < context.scalars(self.min_tokens, jnp.int32))
+        return (
+            Edit(Operation.BAN, stop_ids, is_too_short & ~gives_way),
+            Edit(Operation.BAN_UNLESS_LAST, stop_ids, is_too_short & gives_way),
+        )
+
+
+class MinTokensFeature(Feature[MinTokens]):
     field = pin = "min_tokens"
-    is_sparse = True
 
-    @classmethod
-    def pack(cls, request: Request) -> Self | None:
+    def pack(self, request: Request) -> MinTokens | None:
         params = request.params
         if not params.min_tokens or not request.all_stop_token_ids:
             return None
-        stop_ids = feature.ids(request.all_stop_token_ids)
-        return cls(
-            feature.count(params.min_tokens), stop_ids, np.array(params.structured_outputs is not None)
-        )
+        gives_way = np.array(params.structured_outputs is not None)
+        return MinTokens(count(params.min_tokens), id_list(request.all_stop_token_ids), gives_way)
 
-    @classmethod
-    def room(cls, config: SamplerConfig) -> Self:
-        stop_ids = feature.room_for_ids(config.max_list_ids + len(config.eos_token_ids))
-        return cls(feature.count(0), stop_ids, np.array(False))
+    def pinned(self, config: SamplerConfig) -> MinTokens:
+        return MinTokens(count(0), empty_id_list(stop_capacity(config)), np.array(False))
 
-    def past_the_pin(self, size: int, room: int) -> ParameterError:
-        return ParameterError("stop_token_ids", ..., super().past_the_pin(size, room).rule)
+    def past_the_pin(self, size: int, capacity: int) -> ParameterError:
+        return ParameterError("stop_token_ids", ..., super().past_the_pin(size, capacity).rule)
 
-    def apply(self, logits: jax.Array, context: Context) -> jax.Array:
-        stop_ids = jnp.asarray(self.stop_ids, jnp.int32)
-        too_short = context.position < self.min_tokens
-        only_stops_are_left = context.row.when(
-            too_short & self.gives_way,
-            lambda row: row.with_logits(context.ban(logits, stop_ids)).first.logit == -jnp.inf,
-            jnp.bool_(False),
-        )
-        return context.ban(logits, jnp.where(too_short & ~only_stops_are_left, stop_ids, PAD))
+
+MIN_TOKENS = MinTokensFeature()

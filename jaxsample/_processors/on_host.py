@@ -5,52 +5,88 @@ import dataclasses
 import itertools
 import logging
 import threading
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.experimental import io_callback
 
 from jaxsample._draw.arithmetic import flush
-from jaxsample._processors.functions import Processor, keep_nan, reads_prompt
-from jaxsample._processors.transform import Context, Transform
+from jaxsample._features.context import Context
+from jaxsample._processors.built_in import BuiltInProcessor
+from jaxsample._processors.functions import Processor, form_of, keep_nan, refusal
 from jaxsample._tokens import PAD, Tokens
 
-# The device knows a function by a number, and cannot say when it is done with it. So we keep the functions
-# that were last admitted or called. That of a running request is called at every step, and stays.
-_KEPT = 4096
-_functions: collections.OrderedDict[int, Processor] = collections.OrderedDict()
-_handles = itertools.count()
-_lock = threading.Lock()
+
+class _Registry:
+    """The functions that were last admitted or called, by the numbers that the device knows them by.
+
+    A batch holds only arrays, so that a new function does not recompile. The functions must therefore be kept
+    here, for the whole process. The device cannot say when it is done with one, but that of a running request
+    is called at every step, and so stays.
+    """
+
+    _CAPACITY = 4096
+
+    def __init__(self) -> None:
+        self._functions: collections.OrderedDict[int, Processor] = collections.OrderedDict()
+        self._handles = itertools.count()
+        self._lock = threading.Lock()
+
+    def new_handle(self) -> int:
+        return next(self._handles) % 2**31
+
+    def remember(self, handle: int, function: Processor) -> None:
+        with self._lock:
+            self._functions[handle] = function
+            self._functions.move_to_end(handle)
+            if len(self._functions) > self._CAPACITY:
+                self._functions.popitem(last=False)
+
+    def recall(self, handle: int) -> Processor:
+        self.remember(handle, function := self._functions[handle])
+        return function
 
 
-def _remember(handle: int, function: Processor) -> None:
-    with _lock:
-        _functions[handle] = function
-        _functions.move_to_end(handle)
-        if len(_functions) > _KEPT:
-            _functions.popitem(last=False)
+_REGISTRY = _Registry()
 
 
-def _call(handle: Any, histories: list[Tokens], logits: Any) -> np.ndarray:
+def call_on_host(handle: int, histories: Sequence[list[int]], logits: np.ndarray) -> np.ndarray:
+    """Runs one function on one row. If it fails, the row becomes NaN."""
     row = np.array(logits)
-    if (handle := int(handle)) == PAD:
-        return row
     try:
-        function = _functions[handle]
-        _remember(handle, function)
-        result = function(
-            *(np.asarray(tokens.ids)[: int(tokens.length)].tolist() for tokens in histories), row
-        )
+        result = _REGISTRY.recall(handle)(*histories, row)
         return np.asarray(row if result is None else result, np.float32).reshape(row.shape)
     except Exception:
         logging.getLogger("jaxsample").exception("A host processor failed, so its row gets an error status.")
         return np.full(row.shape, np.nan, np.float32)
 
 
+def _call_each(handles: jax.Array, histories: list[Tokens], logits: jax.Array) -> np.ndarray:
+    rows, buffers = np.array(logits), [(np.asarray(h.ids), np.asarray(h.length)) for h in histories]
+    for row, handle in enumerate(np.asarray(handles).tolist()):
+        if handle != PAD:
+            lists = [ids[row, : lengths[row]].tolist() for ids, lengths in buffers]
+            rows[row] = call_on_host(handle, lists, rows[row])
+    return rows
+
+
+@jax.custom_jvp
+def _without_gradient(logits: jax.Array) -> jax.Array:
+    return logits
+
+
+@_without_gradient.defjvp
+def _refuse_gradient(*_: object) -> NoReturn:
+    raise refusal("on_host", "runs outside JAX, so it has no gradient. Write it as a JAX function.")
+
+
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, eq=False)
-class OnHost(Transform):
+class OnHost(BuiltInProcessor):
     """A pytree whose one leaf is the number of a function, so that a new function does not recompile."""
 
     handle: Any
@@ -59,7 +95,7 @@ class OnHost(Transform):
 
     def tree_flatten(self) -> tuple[tuple[Any], bool]:
         if self.function is not None:
-            _remember(self.handle, self.function)
+            _REGISTRY.remember(self.handle, self.function)
         return (self.handle,), self.reads_prompt
 
     @classmethod
@@ -69,14 +105,24 @@ class OnHost(Transform):
     def __reduce__(self) -> tuple[Any, ...]:
         return on_host, (self.function,)  # The number means nothing in another process.
 
+    def for_one_output(self) -> "OnHost | Processor":
+        clone = getattr(self.function, "clone", None)
+        return on_host(clone()) if callable(clone) else self
+
     def apply(self, logits: jax.Array, context: Context) -> jax.Array:
-        shard = context.shard
         histories = (context.prompt, context.output) if self.reads_prompt else (context.output,)
-        whole = shard.whole(logits)
-        handle = jnp.where(context.row.active & (shard.start == 0), self.handle, PAD)
-        arguments = (handle, [history.tokens() for history in histories], whole)
-        result = jax.pure_callback(_call, whole, *arguments, vmap_method="sequential")
-        return keep_nan(logits, shard.part(flush(shard.gather(result)[0])))
+        is_called, axes = context.used, context.shard.replica_axes
+        if axes:  # Several devices hold these rows. The first one calls, and the others take its result.
+            is_called &= lax.axis_index(axes) == 0
+        # JAX may drop or repeat a `pure_callback`, but runs this one exactly once.
+        result = io_callback(
+            _call_each,
+            jax.ShapeDtypeStruct(logits.shape, logits.dtype),
+            jnp.where(is_called, self.handle, PAD),
+            [history.tokens() for history in histories],
+            _without_gradient(logits),
+        )
+        return keep_nan(logits, flush(lax.all_gather(result, axes)[0] if axes else result))
 
 
 def on_host(function: Processor) -> Processor:
@@ -85,7 +131,9 @@ def on_host(function: Processor) -> Processor:
     Args:
         function: `f(prompt, output, logits)` or `f(output, logits)`, of lists of ints and a float32 NumPy row
             `[V]`. It returns the new row, or None if it edited the row in place. If it raises, the error
-            is logged and that row alone gets `Status.INVALID_LOGITS`.
+            is logged and that row alone gets `Status.INVALID_LOGITS`. It is called once for each token,
+            and its row accepts no drafts. With `n > 1`, each output gets `function.clone()` if that method
+            exists, and otherwise they share the function.
 
     Examples:
         >>> def no_repeats(output, logits):
@@ -94,4 +142,7 @@ def on_host(function: Processor) -> Processor:
         >>> on_host(no_repeats)(None, Tokens(jnp.array([1]), jnp.array(1)), jnp.ones(3)).tolist()
         [1.0, -inf, 1.0]
     """
-    return OnHost(next(_handles) % 2**31, reads_prompt(function), function)
+    form = form_of(function)
+    if form.takes_key:
+        raise refusal(function, "takes a key, which only a JAX processor gets. Pass it without on_host.")
+    return OnHost(_REGISTRY.new_handle(), form.reads_prompt, function)

@@ -1,18 +1,16 @@
 """A cost for every token that has been generated."""
 
-from typing import Any, Self
-
-import jax
-import numpy as np
-
+from jaxsample._draw.edits import Edit, Operation
+from jaxsample._features.context import Context, Values
+from jaxsample._features.feature import Feature, number
 from jaxsample._params.admission import Request
 from jaxsample._params.config import SamplerConfig
-from jaxsample._processors.transform import Context, Transform, number
+from jaxsample._processors.built_in import EditingProcessor
 from jaxsample._pytrees import pytree_dataclass
 
 
 @pytree_dataclass
-class PresencePenalty(Transform):
+class PresencePenalty(EditingProcessor):
     """Lowers a token's logit by `penalty` if the output holds it, however often.
 
     Attributes:
@@ -25,25 +23,23 @@ class PresencePenalty(Transform):
         [0.5, 0.5, 1.0]
     """
 
-    penalty: Any
+    penalty: Values
 
+    def edits(self, context: Context) -> tuple[Edit, ...]:
+        amounts = -context.scalars(self.penalty)[:, None]
+        return (Edit(Operation.ADD, context.output, context.used, amounts),)
+
+
+class PresencePenaltyFeature(Feature[PresencePenalty]):
     field = "presence_penalty"
     pin = "penalties"
-    is_sparse = True
 
-    @classmethod
-    def pack(cls, request: Request) -> Self | None:
+    def pack(self, request: Request) -> PresencePenalty | None:
         penalty = request.params.presence_penalty
-        return cls(np.array(penalty, np.float32)) if penalty else None
+        return PresencePenalty(number(penalty)) if penalty else None
 
-    @classmethod
-    def room(cls, config: SamplerConfig) -> Self:
-        return cls(np.array(0, np.float32))
+    def pinned(self, config: SamplerConfig) -> PresencePenalty:
+        return PresencePenalty(number(0))
 
-    def apply(self, logits: jax.Array, context: Context) -> jax.Array:
-        def penalize(new: jax.Array, places: jax.Array) -> jax.Array:
-            return context.edit(
-                new, context.output.at(places), lambda old: old - number(self.penalty), logits
-            )
 
-        return context.output.fold(penalize, logits)
+PRESENCE_PENALTY = PresencePenaltyFeature()

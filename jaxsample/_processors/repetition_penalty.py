@@ -1,20 +1,19 @@
 """A factor against every token that the prompt or the output holds."""
 
-from typing import Any, Self
-
-import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxsample._draw.arithmetic import multiply, reciprocal
+from jaxsample._draw.arithmetic import reciprocal
+from jaxsample._draw.edits import Edit, Operation
+from jaxsample._features.context import Context, Values
+from jaxsample._features.feature import Feature, number
 from jaxsample._params.admission import Request
 from jaxsample._params.config import SamplerConfig
-from jaxsample._processors.transform import Context, Transform, number
+from jaxsample._processors.built_in import EditingProcessor
 from jaxsample._pytrees import pytree_dataclass
 
 
 @pytree_dataclass
-class RepetitionPenalty(Transform):
+class RepetitionPenalty(EditingProcessor):
     """Divides the positive logits of tokens seen so far by `penalty`, and multiplies the others by it.
 
     Attributes:
@@ -27,26 +26,24 @@ class RepetitionPenalty(Transform):
         [0.5, -2.0, 1.0]
     """
 
-    penalty: Any
+    penalty: Values
 
+    def edits(self, context: Context) -> tuple[Edit, ...]:
+        penalty, seen = context.scalars(self.penalty), context.prompt + context.output
+        factors = jnp.stack([reciprocal(penalty), penalty], axis=1)
+        return (Edit(Operation.SCALE, seen, context.used & (penalty != 1), factors),)
+
+
+class RepetitionPenaltyFeature(Feature[RepetitionPenalty]):
     field = "repetition_penalty"
     pin = "penalties"
-    is_sparse = True
 
-    @classmethod
-    def pack(cls, request: Request) -> Self | None:
+    def pack(self, request: Request) -> RepetitionPenalty | None:
         penalty = request.params.repetition_penalty
-        return None if penalty == 1 else cls(np.array(penalty, np.float32))
+        return None if penalty == 1 else RepetitionPenalty(number(penalty))
 
-    @classmethod
-    def room(cls, config: SamplerConfig) -> Self:
-        return cls(np.array(1, np.float32))
+    def pinned(self, config: SamplerConfig) -> RepetitionPenalty:
+        return RepetitionPenalty(number(1))
 
-    def apply(self, logits: jax.Array, context: Context) -> jax.Array:
-        penalty, seen = number(self.penalty), context.prompt + context.output
-        inverse = reciprocal(penalty)
 
-        def penalize(old: jax.Array) -> jax.Array:
-            return jnp.where(penalty == 1, old, multiply(old, jnp.where(old > 0, inverse, penalty)))
-
-        return seen.fold(lambda new, places: context.edit(new, seen.at(places), penalize, logits), logits)
+REPETITION_PENALTY = RepetitionPenaltyFeature()

@@ -1,23 +1,25 @@
 """A limit on the tokens that a reasoning model spends thinking."""
 
-from typing import Any, Self
-
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from jaxsample._draw.branching import if_any_or_on_gpu
+from jaxsample._draw.edits import Edit, Operation
+from jaxsample._draw.id_lists import IdLists
+from jaxsample._features.context import Context, Values
+from jaxsample._features.feature import Feature, count
 from jaxsample._params.admission import Request
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.thinking import ThinkingMarkers
-from jaxsample._processors import feature
-from jaxsample._processors.transform import Context, Transform
+from jaxsample._processors.built_in import EditingProcessor
 from jaxsample._pytrees import pytree_dataclass, static_field
+from jaxsample._tokens import PAD
 
 _FORCED_LOGIT = 1e9
 
 
 @pytree_dataclass
-class ThinkingBudget(Transform):
+class ThinkingBudget(EditingProcessor):
     """Once `budget` tokens follow the last `start` with no `natural_end`, forces `forced_end` token by token.
 
     The forced token's logit becomes 1e9, even if it was masked, and all others -inf.
@@ -33,33 +35,41 @@ class ThinkingBudget(Transform):
         [-inf, 1000000000.0, -inf]
     """
 
-    budget: Any
+    budget: Values
     markers: ThinkingMarkers = static_field()
 
-    field = pin = "thinking_token_budget"
+    def edits(self, context: Context) -> tuple[Edit, ...]:
+        history, budget = context.prompt + context.output, context.scalars(self.budget, jnp.int32)
+        nothing = jnp.full_like(budget, PAD)
+        forced = if_any_or_on_gpu(context.used, lambda: self._forced_token(history, budget), nothing)
+        logit = jnp.full((len(forced), 1), _FORCED_LOGIT, jnp.float32)
+        return (Edit(Operation.FORCE, IdLists.of(forced[:, None]), context.used & (forced != PAD), logit),)
 
-    @classmethod
-    def pack(cls, request: Request) -> Self | None:
-        budget, markers = request.params.thinking_token_budget, request.config.thinking
-        return None if budget is None or markers is None else cls(feature.count(budget), markers)
-
-    @classmethod
-    def room(cls, config: SamplerConfig) -> Self | None:
-        return None if config.thinking is None else cls(feature.count(0), config.thinking)
-
-    def apply(self, logits: jax.Array, context: Context) -> jax.Array:
-        history, markers = context.prompt + context.output, self.markers
-        start = history.last_start(jnp.array(markers.start, jnp.int32), history.length)
-        end = history.last_start(jnp.array(markers.natural_end, jnp.int32), history.length)
-        is_spent = (start > end) & (history.length - start - len(markers.start) >= self.budget)
+    def _forced_token(self, history: IdLists, budget: jax.Array) -> jax.Array:
+        """int32 `[R]`; -1 where a row is not thinking, or has some budget left."""
+        markers, length = self.markers, history.length
+        start = history.last_start(jnp.array([markers.start], jnp.int32), length)
+        end = history.last_start(jnp.array([markers.natural_end], jnp.int32), length)
+        is_spent = (start > end) & (length - start - len(markers.start) >= budget)
 
         # Go on from the longest proper prefix of the marker that the history ends with.
         marker = jnp.array(markers.forced_end, jnp.int32)
-        sizes = jnp.arange(len(marker), dtype=jnp.int32)
-        said = history.at(history.length - sizes[:, None] + sizes[None]) == marker[None]
-        is_prefix = (said | (sizes[None] >= sizes[:, None])).all(1)
-        forced = context.shard.ids(len(logits)) == marker[jnp.where(is_prefix, sizes, 0).max()]
-        is_healthy = logits < jnp.inf  # What an earlier processor broke stays broken.
-        return jnp.where(
-            is_spent & is_healthy, jnp.where(forced, np.float32(_FORCED_LOGIT), -jnp.inf), logits
-        )
+        places = jnp.arange(len(marker), dtype=jnp.int32)[None, None]
+        sizes = places.mT
+        is_said = history.at(length[:, None, None] - sizes + places) == marker[None, None]
+        is_prefix = (is_said | (places >= sizes)).all(2, keepdims=True)
+        return jnp.where(is_spent, marker[jnp.where(is_prefix, sizes, 0).max((1, 2))], PAD)
+
+
+class ThinkingBudgetFeature(Feature[ThinkingBudget]):
+    field = pin = "thinking_token_budget"
+
+    def pack(self, request: Request) -> ThinkingBudget | None:
+        budget, markers = request.params.thinking_token_budget, request.config.thinking
+        return None if budget is None or markers is None else ThinkingBudget(count(budget), markers)
+
+    def pinned(self, config: SamplerConfig) -> ThinkingBudget | None:
+        return None if config.thinking is None else ThinkingBudget(count(0), config.thinking)
+
+
+THINKING_BUDGET = ThinkingBudgetFeature()

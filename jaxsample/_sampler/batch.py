@@ -1,7 +1,7 @@
 """Compiled requests."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import flax.struct
 import jax
@@ -9,13 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxsample._draw.filters import FILTERS_OFF
 from jaxsample._draw.inputs import as_array, per_row
 from jaxsample._draw.keys import step_key, typed_key
+from jaxsample._features.feature import Feature
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.errors import ParameterError
+from jaxsample._params.internal import field_names
+from jaxsample._pytrees import serializable
+from jaxsample._sampler.features import FEATURES
+
+T = TypeVar("T")
 
 
-class Streams(NamedTuple):
+@serializable
+class Seeds(NamedTuple):
     """Where each row's noise comes from: `words` `[B, 2]` are its seed if it is `seeded`, or else its key."""
 
     words: Any
@@ -23,13 +31,15 @@ class Streams(NamedTuple):
     sample_index: Any
 
 
-class Column(NamedTuple):
-    """One feature of a batch: which rows `[B]` use it, and the `Feature` with a first axis `[B]`."""
+@serializable
+class Column(NamedTuple, Generic[T]):
+    """One feature of a batch: which rows `[B]` use it, and its arrays, each with a first axis `[B]`."""
 
     used: Any
-    data: Any
+    data: T
 
 
+@serializable
 @flax.struct.dataclass
 class Batch:
     """Requests as one pytree, made by `compile_params`. Its structure is static and its values are dynamic.
@@ -52,7 +62,7 @@ class Batch:
     min_p: jax.Array | None
     top_k: jax.Array | None
     top_p: jax.Array | None
-    _streams: Streams | None  # None if every row is greedy.
+    _seeds: Seeds | None  # None if every row is greedy.
     _features: dict[str, Column]  # By the request's field.
     _secret: jax.Array | None  # The watermark's keys, `[B, keys, 2]`.
 
@@ -62,13 +72,13 @@ class Batch:
         A drafter that passes them to `draw` shares the target's noise, so that its drafts often agree.
         """
         position = per_row("position", as_array("position", position), self.active.shape, np.int32)
-        if self._streams is None:
+        if self._seeds is None:
             words = jnp.zeros((len(self.active), 2), jnp.uint32)
             return typed_key(step_key(words, False, 0, position))
         if self.config.noise != "jaxsample":
             rule = "has no keys that `draw` could use. Draft with `sample` on this batch instead."
             raise ParameterError("noise", self.config.noise, rule)
-        return typed_key(step_key(*self._streams, position))
+        return typed_key(step_key(*self._seeds, position))
 
     def why_recompile(self, other: "Batch") -> dict[str, str]:
         """What keeps another batch from sharing this one's compilation, by field. Empty if nothing does.
@@ -90,30 +100,73 @@ class Batch:
 
     def _structure(self) -> dict[str, "_Part"]:
         parts = {"rows": _Part(str(len(self.active)), len(self.active))}
-        for name in self.config._fields:
+        for name in field_names(self.config):
             parts[f"config.{name}"] = _Part(repr(value := getattr(self.config, name)), value)
-        parts |= {name: _ON for name in self._settings() if name != "temperature"}
-        if self._streams is not None:
+        parts |= {name: _ON for name in settings_of(self) if name != "temperature"}
+        if self._seeds is not None:
             parts["temperature"] = _ON
         for name, (_, data) in self._features.items():
             leaves, tree = jax.tree.flatten(data)
-            parts[name] = _Part(data.describe(), (tree, [(leaf.shape[1:], leaf.dtype) for leaf in leaves]))
+            parts[name] = _Part(
+                FEATURES[name].describe(data), (tree, [(leaf.shape[1:], leaf.dtype) for leaf in leaves])
+            )
         return parts
-
-    def _settings(self) -> dict[str, jax.Array]:
-        names = ("temperature", "min_p", "top_k", "top_p")
-        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def __repr__(self) -> str:
         if not isinstance(self.active, jax.Array | np.ndarray) or not self.active.ndim:
             return f"Batch({self.config}, features={list(self._features)})"
         static = [f"{name}: {part.text}" for name, part in self._structure().items() if "." not in name]
-        dynamic = [f"{name}: {_show(x)}" for name, x in {"active": self.active, **self._settings()}.items()]
-        if self._streams is not None:
-            dynamic.append(f"seeded: {_show(self._streams.seeded)}")
+        dynamic = [f"{name}: {_show(x)}" for name, x in {"active": self.active, **settings_of(self)}.items()]
+        if self._seeds is not None:
+            dynamic.append(f"seeded: {_show(self._seeds.seeded)}")
         dynamic += [f"{name} in use: {_show(column.used)}" for name, column in self._features.items()]
         lines = ["static:", f"  {self.config}", *_indent(static), "dynamic:", *_indent(dynamic)]
         return "\n".join(["Batch(", *_indent(lines), ")"])
+
+
+# The rest of the library reaches a batch's private fields through these, which are not a part of its API.
+
+
+def new_batch(
+    config: SamplerConfig,
+    active: Any,
+    settings: dict[str, Any],
+    seeds: Seeds | None,
+    columns: dict[str, Column],
+    secret: Any,
+) -> Batch:
+    return Batch(config, active, **settings, _seeds=seeds, _features=columns, _secret=secret)
+
+
+def settings_of(batch: Batch) -> dict[str, jax.Array]:
+    """The temperature, and the filters that some row uses."""
+    settings = {name: getattr(batch, name) for name in ("temperature", *FILTERS_OFF)}
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def columns_of(batch: Batch) -> dict[str, Column]:
+    return batch._features
+
+
+def column_of(batch: Batch, feature: Feature[T]) -> Column[T] | None:
+    """A feature's rows, or None if the batch does not have it."""
+    return batch._features.get(feature.field)
+
+
+def seeds_of(batch: Batch) -> Seeds | None:
+    return batch._seeds
+
+
+def with_seeds(batch: Batch, seeds: Seeds) -> Batch:
+    return dataclasses.replace(batch, _seeds=seeds)
+
+
+def secret_of(batch: Batch) -> jax.Array | None:
+    return batch._secret
+
+
+def with_secret(batch: Batch, secret: jax.Array | None) -> Batch:
+    return dataclasses.replace(batch, _secret=secret)
 
 
 @dataclasses.dataclass(frozen=True)

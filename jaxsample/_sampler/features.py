@@ -1,67 +1,63 @@
-"""Every feature that a request can use, and which of them a pin has."""
+"""Every feature that a request can use, the order of the stages, and what a pin has."""
 
-from jaxsample._logprobs import ListedLogprobs, TopLogprobs
+import functools
+from typing import Any
+
+from jaxsample._features.feature import Feature, is_pinned
+from jaxsample._features.grammar import GRAMMAR
+from jaxsample._features.logprobs import LISTED_LOGPROBS, TOP_LOGPROBS
+from jaxsample._features.repetition_detection import REPETITION_DETECTION
+from jaxsample._features.stops import STOPS
+from jaxsample._features.trace_replay import TRACE_REPLAY
+from jaxsample._features.watermark import WATERMARK
 from jaxsample._params.config import SamplerConfig
-from jaxsample._params.errors import ParameterError
-from jaxsample._params.validated import suggestion
-from jaxsample._processors.allowed_ids import AllowedIds
-from jaxsample._processors.bad_words import BadWords
-from jaxsample._processors.custom import CustomProcessors
-from jaxsample._processors.feature import Feature, is_pinned
-from jaxsample._processors.frequency_penalty import FrequencyPenalty
-from jaxsample._processors.grammar_mask import NeedsMask
-from jaxsample._processors.logit_bias import LogitBias
-from jaxsample._processors.min_tokens import MinTokens
-from jaxsample._processors.presence_penalty import PresencePenalty
-from jaxsample._processors.repetition_detection import RepetitionDetection
-from jaxsample._processors.repetition_penalty import RepetitionPenalty
-from jaxsample._processors.stops import Stops
-from jaxsample._processors.thinking_budget import ThinkingBudget
-from jaxsample._processors.trace_replay import TraceReplay
-from jaxsample._processors.transform import Transform
-from jaxsample._processors.watermark import Watermark
+from jaxsample._processors.allowed_ids import ALLOWED_IDS
+from jaxsample._processors.bad_words import BAD_WORDS
+from jaxsample._processors.frequency_penalty import FREQUENCY_PENALTY
+from jaxsample._processors.logit_bias import LOGIT_BIAS
+from jaxsample._processors.min_tokens import MIN_TOKENS
+from jaxsample._processors.presence_penalty import PRESENCE_PENALTY
+from jaxsample._processors.repetition_penalty import REPETITION_PENALTY
+from jaxsample._processors.thinking_budget import THINKING_BUDGET
+from jaxsample._processors.user_list_feature import USER_PROCESSORS
 
-# The order in which a row is transformed, after the grammar's mask and before the draw's own settings.
-STAGES: tuple[type[Transform], ...] = (
-    AllowedIds,
-    LogitBias,
-    MinTokens,
-    RepetitionPenalty,
-    FrequencyPenalty,
-    PresencePenalty,
-    BadWords,
-    CustomProcessors,
-    ThinkingBudget,
+# The order in which a row is processed, after the masks and before the temperature and the filters.
+STAGES: tuple[Feature, ...] = (
+    ALLOWED_IDS,
+    LOGIT_BIAS,
+    MIN_TOKENS,
+    REPETITION_PENALTY,
+    FREQUENCY_PENALTY,
+    PRESENCE_PENALTY,
+    BAD_WORDS,
+    USER_PROCESSORS,
+    THINKING_BUDGET,
 )
 
-FEATURES: tuple[type[Feature], ...] = (
-    NeedsMask,
-    *STAGES,
-    Watermark,
-    TraceReplay,
-    TopLogprobs,
-    ListedLogprobs,
-    Stops,
-    RepetitionDetection,
+_OTHERS: tuple[Feature, ...] = (
+    GRAMMAR,
+    WATERMARK,
+    TRACE_REPLAY,
+    TOP_LOGPROBS,
+    LISTED_LOGPROBS,
+    STOPS,
+    REPETITION_DETECTION,
 )
 
-_IN_EVERY_PIN = ("temperature", "min_p", "top_k", "top_p", "seed")
-_PIN_NAMES = frozenset(
-    ["all", "wide_lists", "on_host", *_IN_EVERY_PIN]
-    + [name for kind in FEATURES for name in (kind.field, kind.pin) if name]
-)
+FEATURES = {feature.field: feature for feature in (*STAGES, *_OTHERS)}
+
+Packed = dict[str, Any]
+"""One row's features, by field."""
 
 
-def pinned_shapes(config: SamplerConfig) -> dict[str, Feature]:
-    """One row of each feature in the config's pin, by field. Only its shapes mean anything."""
-    if isinstance(config.pin, frozenset):
-        for name in sorted(config.pin - _PIN_NAMES):
-            raise ParameterError("pin", name, f"is no feature. {suggestion(name, _PIN_NAMES)}")
+@functools.lru_cache(maxsize=32)
+def pinned_shapes(config: SamplerConfig) -> Packed:
+    """One row of each feature in the config's pin. Only its shapes mean anything."""
 
-    def is_in_pin(kind: type[Feature]) -> bool:
-        if kind.in_full_pin and (config.pin is True or is_pinned("all", config)):
+    def is_in_pin(feature: Feature) -> bool:
+        if feature.in_full_pin and (config.pin is True or is_pinned("all", config)):
             return True
-        return kind.pin is None or is_pinned(kind.pin, config) or is_pinned(kind.field, config)
+        return feature.pin is None or is_pinned(feature.pin, config) or is_pinned(feature.field, config)
 
-    rooms = {kind.field: kind.room(config) for kind in FEATURES if is_in_pin(kind)}
-    return {field: room for field, room in rooms.items() if room is not None}
+    rows = {field: feature.pinned(config) for field, feature in FEATURES.items() if is_in_pin(feature)}
+    return {field: row for field, row in rows.items() if row is not None}

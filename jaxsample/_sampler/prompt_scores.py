@@ -1,7 +1,7 @@
 """Scoring tokens that are already known, such as a prompt's."""
 
+import dataclasses
 import functools
-from typing import Any
 
 import flax.struct
 import jax
@@ -9,18 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxsample import _logprobs
-from jaxsample._draw.draw import Logprobs
+from jaxsample._draw import implementations
+from jaxsample._draw.arithmetic import flush, widen
+from jaxsample._draw.edits import EditedLogits
+from jaxsample._draw.filters import Filters
 from jaxsample._draw.inputs import as_array, checked_logits
-from jaxsample._draw.mesh import full_width, map_rows, replicate
-from jaxsample._draw.row import Row
-from jaxsample._draw.schedule import select, take
-from jaxsample._draw.status import Status, check_top, fail
-from jaxsample._params.config import SamplerConfig, check_config
+from jaxsample._draw.mesh import AxisNames, Operands, full_width, replicate, run_sharded
+from jaxsample._draw.result import Logprobs, logprobs_of
+from jaxsample._draw.seam import DrawInputs, Randomness, RankingQuery
+from jaxsample._draw.shard import Shard
+from jaxsample._draw.status import Status, fail
+from jaxsample._params.config import Implementation, SamplerConfig, check_config
 from jaxsample._params.errors import ParameterError
+from jaxsample._pytrees import serializable
 from jaxsample._tokens import PAD
 
 
+@serializable
 @flax.struct.dataclass
 class ScoredPrompt:
     """What `score_prompt` returns. A position whose status is not `OK` has ids of -1 and values of -inf.
@@ -44,7 +49,7 @@ def score_prompt(
     num_logprobs: int = 0,
     candidates: ArrayLike | None = None,
 ) -> ScoredPrompt:
-    """Scores one chunk of a prompt. The logits are never processed, and ranks are true.
+    """Scores one chunk of a prompt. No processor applies, ranks are true, and values have gradients.
 
     Args:
         logits: `[T, V]`, the model's output at `T` positions.
@@ -73,17 +78,20 @@ def score_prompt(
         vocab_size=config.vocab_size,
         vocab_axis=config.vocab_axis,
         normalize=config.logprobs_mode.endswith("logprobs"),
+        implementation=config.implementation,
     )
 
 
-def check_width(logits: jax.Array, vocab_size: int, vocab_axis: Any) -> None:
+def check_width(logits: jax.Array, vocab_size: int, vocab_axis: AxisNames) -> None:
     """Refuses an array that is not `[rows, V]`, for a `V` that holds the vocabulary."""
     if checked_logits(logits, vocab_axis).ndim != 2 or full_width(logits, vocab_axis) < vocab_size:
         rule = f"has the shape {logits.shape}. Pass rows of at least vocab_size={vocab_size} columns."
         raise ParameterError("logits", ..., rule)
 
 
-@functools.partial(jax.jit, static_argnames=("count", "vocab_size", "vocab_axis", "normalize"))
+@functools.partial(
+    jax.jit, static_argnames=("count", "vocab_size", "vocab_axis", "normalize", "implementation")
+)
 def _score(
     logits: jax.Array,
     token_ids: jax.Array,
@@ -91,31 +99,68 @@ def _score(
     *,
     count: int,
     vocab_size: int,
-    vocab_axis: Any,
+    vocab_axis: AxisNames,
     normalize: bool,
+    implementation: Implementation | None,
 ) -> ScoredPrompt:
     check_width(logits, vocab_size, vocab_axis)
     token_ids = _ids("token_ids", token_ids, 1, len(logits))
     candidates = None if candidates is None else _ids("candidates", candidates, 2, len(logits))
-    top = _logprobs.TopLogprobs.of(count, vocab_size)
+    max_count = min(count, vocab_size)
 
-    def score_row(row: Row, index: jax.Array, per_row: Any, _: None) -> ScoredPrompt:
-        token, ids = take(per_row, index)
-        status = fail(jnp.int32(Status.OK), token == PAD, Status.INACTIVE)
-        status = fail(status, (token < 0) | (token >= vocab_size), Status.INVALID_SETTINGS)
-        status = check_top(status, row.first.logit)
-        row = row.only_if(status == 0)
-        score = _logprobs.scorer(row, jnp.float32(1), normalize)
-        logprobs = select(
-            row.active, _logprobs.report(row, token, score, top, None), _logprobs.nothing(1 + top.width)
+    def score_rows(part: Operands, shard: Shard) -> ScoredPrompt:
+        tokens, ids = part.per_row
+        status = fail(jnp.int32(Status.OK), tokens == PAD, Status.INACTIVE)
+        status = fail(status, (tokens < 0) | (tokens >= vocab_size), Status.INVALID_SETTINGS)
+        query = RankingQuery(jnp.full_like(tokens, max_count), None, max_count, False, normalize)
+        greedy = Filters.of(vocab_size, jnp.zeros(len(tokens), jnp.float32))
+        inputs = DrawInputs(
+            EditedLogits(part.logits), status, greedy, Randomness(), vocab_size, tokens, query
         )
+        drawn = implementations.draw(inputs, shard, implementation)
+        assert drawn.ranking is not None
+        ranked = logprobs_of(drawn.ranking, normalize)
+        values = _with_gradient(ranked.values, part.logits, ranked.token_ids, shard, normalize)
+        logprobs = Logprobs(ranked.token_ids, values, ranked.ranks)
         if ids is None:
-            return ScoredPrompt(logprobs, None, status)
-        own = row.read_all().logit.at[row.shard.columns(ids)].get(mode="fill", fill_value=-jnp.inf)
-        return ScoredPrompt(logprobs, jnp.where(row.active, score(row.shard.max(own)), -jnp.inf), status)
+            return ScoredPrompt(logprobs, None, drawn.status)
+        ids = jnp.where(drawn.status[:, None] == 0, ids, PAD)
+        own = shard.max(flush(_columns(widen(jax.lax.stop_gradient(part.logits)), ids, shard, -np.inf)))
+        values = logprobs_of(dataclasses.replace(drawn.ranking, logits=own), normalize).values
+        return ScoredPrompt(
+            logprobs, _with_gradient(values, part.logits, ids, shard, normalize), drawn.status
+        )
 
-    per_row = replicate((token_ids, candidates), logits)
-    return map_rows(score_row, logits, per_row, vocab_size=vocab_size, vocab_axis=vocab_axis)
+    operands = Operands(logits, per_row=replicate((token_ids, candidates), logits))
+    return run_sharded(score_rows, operands, vocab_size=vocab_size, vocab_axis=vocab_axis)
+
+
+def _columns(table: jax.Array, ids: jax.Array, shard: Shard, elsewhere: float) -> jax.Array:
+    """The entries of `[R, W]` at some ids `[R, n]`, if this shard has them."""
+    own = jnp.take_along_axis(table, ids - shard.start, axis=1, mode="clip")
+    return jnp.where(shard.owns(ids), own, np.float32(elsewhere))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
+def _with_gradient(
+    values: jax.Array, logits: jax.Array, ids: jax.Array, shard: Shard, normalize: bool
+) -> jax.Array:
+    """The values that the draw found for some ids `[R, n]`, as a function of the logits."""
+    return values
+
+
+@_with_gradient.defjvp
+def _gradient(
+    shard: Shard, normalize: bool, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
+    (values, logits, ids), change = primals, tangents[1].astype(jnp.float32)
+    result = _columns(change, ids, shard, 0)
+    if normalize:
+        is_usable = shard.owns(shard.column_ids())[None] & jnp.isfinite(logits)
+        logits = jnp.where(is_usable, logits.astype(jnp.float32), np.finfo(np.float32).min)
+        weights = jnp.exp(logits - shard.max(jax.lax.stop_gradient(logits).max(1, keepdims=True)))
+        result -= (weights / shard.sum(weights.sum(1, keepdims=True)) * change).sum(1, keepdims=True)
+    return values, jnp.where(values > -jnp.inf, shard.sum(result), np.float32(0))
 
 
 def _ids(name: str, ids: jax.Array, rank: int, rows: int) -> jax.Array:

@@ -1,16 +1,16 @@
 """Sampling a batch of requests."""
 
-from typing import Any
-
 import jax
+from jax import lax
 from jax.typing import ArrayLike
 
-from jaxsample._draw.draw import Result
 from jaxsample._draw.inputs import as_array
-from jaxsample._params.errors import ParameterError
+from jaxsample._draw.processor_state import ProcessorState
+from jaxsample._draw.result import Result
+from jaxsample._sampler.arguments import RequestTable, StepArrays
 from jaxsample._sampler.batch import Batch
-from jaxsample._sampler.job import Call, Requests, map_jobs
-from jaxsample._sampler.pipeline import process_row, sample_row
+from jaxsample._sampler.pipeline import process_rows, sample_rows
+from jaxsample._sampler.rows import run_on_rows
 from jaxsample._tokens import Tokens
 
 
@@ -23,6 +23,7 @@ def sample(
     position: ArrayLike | None = None,
     grammar_mask: ArrayLike | None = None,
     uniforms: ArrayLike | None = None,
+    processor_state: ProcessorState | None = None,
 ) -> Result:
     """Draws each request's next token.
 
@@ -34,9 +35,11 @@ def sample(
         position: How many tokens each request has generated, a scalar or `[B]`. By default `output.length`.
         grammar_mask: int32 `[B, ceil(V / 32)]`, packed as llguidance does. It applies to every row.
         uniforms: Numbers in [0, 1], `[B]`, to draw by inverse CDF. They take the place of seeds and keys.
+        processor_state: The last result's. A stateful processor needs it after its first token.
 
     Returns:
         `tokens` and `status`, int32 `[B]`, and `logprobs` if some request asks for them.
+        Nothing in the result has a gradient.
 
     Examples:
         >>> import jaxsample as js
@@ -45,9 +48,9 @@ def sample(
         >>> sample([[1.0, 3.0, 0.0]], batch).tokens.tolist()
         [2]
     """
-    requests = requests_of(batch, prompt, output)
-    call = call_of(position=position, grammar_mask=grammar_mask, uniforms=uniforms)
-    return _sample(as_array("logits", logits), requests, call)
+    table = RequestTable.of(batch, prompt, output, processor_state)
+    arrays = StepArrays.of(position=position, grammar_mask=grammar_mask, uniforms=uniforms)
+    return _sample(as_array("logits", logits), table, arrays)
 
 
 def process(
@@ -58,13 +61,14 @@ def process(
     *,
     position: ArrayLike | None = None,
     grammar_mask: ArrayLike | None = None,
+    processor_state: ProcessorState | None = None,
 ) -> jax.Array:
     """The logits that `sample` draws from, given the same arguments.
 
     Returns:
         float32, in the shape of `logits`: transformed, divided by the temperature, and -inf where a token is
         not kept. A greedy row is neither divided nor cut. A row that `sample` would fail is NaN or, if no
-        token is left, -inf.
+        token is left, -inf. It has the true gradient, with the set of kept tokens held constant.
 
     Examples:
         >>> import jaxsample as js
@@ -72,33 +76,16 @@ def process(
         >>> process([[1.0, 3.0, 0.0]], js.compile_params([params], js.SamplerConfig(vocab_size=3))).tolist()
         [[2.0, 6.0, -inf]]
     """
-    requests, call = requests_of(batch, prompt, output), call_of(position=position, grammar_mask=grammar_mask)
-    return _process(as_array("logits", logits), requests, call)
-
-
-def requests_of(batch: Batch, prompt: Tokens | None, output: Tokens | None) -> Requests:
-    if not isinstance(batch, Batch):
-        raise ParameterError("batch", batch, "is not a Batch. Make one with compile_params.")
-    return Requests(batch, _history("prompt", prompt), _history("output", output))
-
-
-def _history(name: str, tokens: Tokens | None) -> Tokens | None:
-    if tokens is None:
-        return None
-    if not isinstance(tokens, Tokens):
-        raise ParameterError(name, tokens, "is not Tokens. Make them with Tokens.from_lists.")
-    return Tokens(as_array(name, tokens.ids), as_array(name, tokens.length))
-
-
-def call_of(**given: Any) -> Call:
-    return Call(**{name: as_array(name, value) for name, value in given.items() if value is not None})
+    table = RequestTable.of(batch, prompt, output, processor_state)
+    arrays = StepArrays.of(position=position, grammar_mask=grammar_mask)
+    return _process(as_array("logits", logits), table, arrays)
 
 
 @jax.jit
-def _sample(logits: jax.Array, requests: Requests, call: Call) -> Result:
-    return map_jobs(sample_row, logits, requests, call)
+def _sample(logits: jax.Array, table: RequestTable, arrays: StepArrays) -> Result:
+    return run_on_rows(sample_rows, *lax.stop_gradient((logits, table, arrays)))
 
 
 @jax.jit
-def _process(logits: jax.Array, requests: Requests, call: Call) -> jax.Array:
-    return map_jobs(process_row, logits, requests, call, returns_rows=True)
+def _process(logits: jax.Array, table: RequestTable, arrays: StepArrays) -> jax.Array:
+    return run_on_rows(process_rows, logits, table, arrays, returns_logits=True)

@@ -6,58 +6,68 @@ It works in ordinary floats. It keeps the target's distribution, but not a seed'
 import jax
 import jax.numpy as jnp
 
-from jaxsample._draw import race
+from jaxsample._draw import implementations
 from jaxsample._draw.arithmetic import widen
+from jaxsample._draw.edits import EditedLogits
 from jaxsample._draw.filters import Filters
-from jaxsample._draw.keys import Tag, derive, step_key, uniform
-from jaxsample._draw.noise import BlockNoise
-from jaxsample._draw.row import Row
-from jaxsample._draw.truncation import Truncation
-from jaxsample._processors.watermark import Watermark
-from jaxsample._sampler.job import Job
-from jaxsample._sampler.pipeline import draw_token
+from jaxsample._draw.keys import Tag, derive, uniform
+from jaxsample._draw.seam import DrawInputs, Randomness
+from jaxsample._draw.status import Status, fail
+from jaxsample._features.watermark import WATERMARK
+from jaxsample._sampler.batch import column_of, seeds_of
+from jaxsample._sampler.pipeline import distribution_of
+from jaxsample._sampler.randomness import step_keys
+from jaxsample._sampler.rows import Rows
+from jaxsample._sampler.transform import Transformed
+from jaxsample._tokens import PAD
 
 
-def _draft_probs(job: Job) -> jax.Array:
-    assert job.draft_probs is not None
-    shard = job.context.shard
-    return jnp.where(shard.owns(shard.ids(len(job.draft_probs))), widen(job.draft_probs), 0)
-
-
-def _uses_the_rule(job: Job) -> jax.Array:
-    """Greedy rows have no distribution to keep, and a watermark is in the tokens of plain decoding."""
-    assert job.draft is not None
-    return job.settings.is_random & (job.draft >= 0) & ~jnp.asarray(job.uses(Watermark))
-
-
-def has_bad_probs(job: Job) -> jax.Array:
-    probs = _draft_probs(job)
+def has_bad_probs(rows: Rows) -> jax.Array:
+    probs = _draft_probs(rows)
     is_bad = ~((probs >= 0) & (probs <= 1))
-    return _uses_the_rule(job) & (job.context.shard.sum(is_bad.sum(dtype=jnp.int32)) > 0)
+    return _uses_the_rule(rows) & (rows.context.shard.sum(is_bad.sum(1, dtype=jnp.int32)) > 0)
 
 
-def accept_or_resample(job: Job, row: Row, truncation: Truncation) -> jax.Array:
-    """The draft if it is accepted, or else its replacement."""
-    streams, draft = job.streams, job.draft
-    if streams is None or draft is None:
-        return draw_token(job, row, truncation)
-    key = step_key(*streams, job.context.position)
+def accept_or_resample(rows: Rows, transformed: Transformed) -> jax.Array:
+    """Each draft if it is accepted, or else its replacement; -1 for a row that is to draw as usual."""
+    shard, draft = rows.context.shard, rows.draft
+    assert draft is not None
+    if seeds_of(rows.batch) is None:
+        return jnp.full_like(draft, PAD)
 
-    def decide(row: Row) -> jax.Array:
-        shard, tokens = row.shard, truncation.kept(row)
-        weights = jnp.exp((tokens.logit - truncation.first.logit) / job.settings.temperature)
-        p, q = weights / shard.sum(weights.sum()), _draft_probs(job)
-        p_draft, q_draft = (shard.sum(jnp.where(tokens.id == draft, x, 0).sum()) for x in (p, q))
+    def total(values: jax.Array) -> jax.Array:
+        return shard.sum(values.sum(1, keepdims=True))
 
-        def resample(row: Row) -> jax.Array:
-            lack = jnp.maximum(p - q, 0)
-            row = row.with_logits(jnp.log(jnp.where(shard.sum(lack.sum()) > 0, lack, p)))
-            plain = Truncation(Filters.of(shard.vocab_size, jnp.float32(1)), row.first)
-            return race.winner(row, plain, BlockNoise(derive(key, Tag.RECOVER)))
+    logits, kept, status = distribution_of(rows, transformed)
+    logits = jnp.where(kept, logits, -jnp.inf)
+    weights = jnp.exp((logits - shard.max(logits.max(1, keepdims=True))) / rows.filters.temperature[:, None])
+    p, q, key = weights / total(weights), _draft_probs(rows), step_keys(rows)
+    p_draft, q_draft = (
+        total(jnp.where(shard.column_ids()[None] == draft[:, None], x, 0))[:, 0] for x in (p, q)
+    )
+    # A draft that its own distribution rules out has no claim. So zeros are a safe "unknown".
+    is_rejected = (p_draft <= uniform(key, Tag.ACCEPT) * q_draft) | (q_draft == 0)
 
-        # A draft that its own distribution rules out has no claim. So zeros are a safe "unknown".
-        is_rejected = (p_draft <= uniform(key, Tag.ACCEPT) * q_draft) | (q_draft == 0)
-        return row.when(is_rejected, resample, draft)
+    lack, uses_the_rule = jnp.maximum(p - q, 0), _uses_the_rule(rows)
+    inputs = DrawInputs(
+        EditedLogits(jnp.log(jnp.where(total(lack) > 0, lack, p))),
+        fail(status, ~(uses_the_rule & is_rejected), Status.INACTIVE),
+        Filters.of(shard.vocab_size, jnp.ones(len(draft), jnp.float32)),
+        Randomness(key=derive(key, Tag.RECOVER)),
+        shard.vocab_size,
+    )
+    replacement = implementations.draw(inputs, shard, rows.context.implementation).tokens
+    return jnp.where(uses_the_rule, jnp.where(is_rejected, replacement, draft), PAD)
 
-    uses_the_rule = _uses_the_rule(job)
-    return row.when(uses_the_rule, decide, draw_token(job, row.only_if(~uses_the_rule), truncation))
+
+def _draft_probs(rows: Rows) -> jax.Array:
+    assert rows.draft_probs is not None
+    shard = rows.context.shard
+    return jnp.where(shard.owns(shard.column_ids())[None], widen(rows.draft_probs), 0)
+
+
+def _uses_the_rule(rows: Rows) -> jax.Array:
+    """Greedy rows have no distribution to keep, and a watermark is in the tokens of plain decoding."""
+    assert rows.draft is not None
+    uses_the_rule, watermark = rows.filters.is_random & (rows.draft >= 0), column_of(rows.batch, WATERMARK)
+    return uses_the_rule & ~watermark.used if watermark else uses_the_rule

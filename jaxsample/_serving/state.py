@@ -1,28 +1,41 @@
 """Slots: requests and their histories, kept on the device."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsample._draw.id_lists import IdLists
 from jaxsample._draw.keys import key_words, typed_key
 from jaxsample._draw.mesh import replicate
+from jaxsample._draw.processor_state import ProcessorState
+from jaxsample._draw.shard import Shard
+from jaxsample._features.context import Context
+from jaxsample._params.admission import Request
 from jaxsample._params.config import SamplerConfig, check_config
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._processors.history import History
-from jaxsample._sampler.batch import Batch
-from jaxsample._sampler.compile import missing_key, needs_key, one_row, pack, with_keys
+from jaxsample._processors.user_list_feature import processors_have_state
+from jaxsample._pytrees import serializable
+from jaxsample._sampler.arguments import check_processor_state
+from jaxsample._sampler.batch import Batch, columns_of, secret_of, seeds_of, with_secret, with_seeds
+from jaxsample._sampler.compile import missing_key, needs_key, one_row, with_keys
 from jaxsample._sampler.features import pinned_shapes
-from jaxsample._serving.finish import is_finished
+from jaxsample._sampler.packing import pack
+from jaxsample._sampler.report import is_finished
+from jaxsample._sampler.states import check_fits, initial_states
 from jaxsample._tokens import PAD, Tokens, token_array
 
+T = TypeVar("T")
 
+
+@serializable
 @flax.struct.dataclass
 class State:
     """`S` slots, made by `init_state`. Every leaf has the slot as its first axis.
@@ -40,11 +53,17 @@ class State:
     finished: jax.Array
     _key: jax.Array | None  # The same in every slot, as is the count of admissions.
     _admissions: jax.Array
+    _processor_state: ProcessorState | None = None
 
     def slot_key(self, slot: int) -> jax.Array:
         """The key of a slot's unseeded request. Pass it to `admit`, and the request resumes its stream."""
-        assert self.batch._streams is not None
-        return _read_key(self.batch._streams.words, _checked_slot(self, slot))
+        seeds = seeds_of(self.batch)
+        assert seeds is not None
+        return typed_key(_read_slot(seeds.words, _checked_slot(self, slot))[0])
+
+    def slot_processor_state(self, slot: int) -> ProcessorState | None:
+        """The state of a slot's processors, for `admit` to resume from. None if the pin has no state."""
+        return _read_slot(self._processor_state, _checked_slot(self, slot))
 
 
 def init_state(config: SamplerConfig, num_slots: int, key: jax.Array | None = None) -> State:
@@ -71,7 +90,7 @@ def init_state(config: SamplerConfig, num_slots: int, key: jax.Array | None = No
         None if key is None else _one_key(key)[None],
         np.zeros(1, np.int32),  # type: ignore[arg-type]
     )
-    return _repeat(slot, int(num_slots))
+    return _repeat(dataclasses.replace(slot, _processor_state=_blank_processor_state(slot)), int(num_slots))
 
 
 def admit(
@@ -82,6 +101,7 @@ def admit(
     output_ids: Sequence[int] = (),
     key: jax.Array | None = None,
     tokenizer: Any = None,
+    processor_state: ProcessorState | None = None,
 ) -> State:
     """Puts a request in a slot, over whatever it held. The state is consumed, unless the request is refused.
 
@@ -93,6 +113,7 @@ def admit(
         output_ids: What it has generated already, if it is resumed. If that ends it, the slot is finished.
         key: An unseeded request's key, such as an earlier `slot_key`. By default it comes from the state's.
         tokenizer: Needed only for `bad_words`.
+        processor_state: An earlier `slot_processor_state`. A stateful processor needs it to resume.
     """
     index, config = _checked_slot(state, slot), state.batch.config
     prompt = token_array("prompt_ids", prompt_ids, config.vocab_size)
@@ -103,11 +124,14 @@ def admit(
         raise ParameterError("output_ids", ..., rule)
     if key is None and state._key is None and needs_key(request):
         raise missing_key()
-    shapes = {field: column.data for field, column in state.batch._features.items()}
+    processor_state = _resumed_state(state, request, len(output), processor_state)
+    shapes = {field: column.data for field, column in columns_of(state.batch).items()}
     shapes = jax.tree.map(lambda table: np.empty(table.shape[1:], table.dtype), shapes)
     row = pack([request], config, shapes, with_secret=False)
     words = None if key is None else _one_key(key)
-    return _admit(state, index, row, _history(prompt, config), _history(output, config), words)
+    return _admit(
+        state, index, row, _history(prompt, config), _history(output, config), words, processor_state
+    )
 
 
 def release(state: State, slot: int) -> State:
@@ -144,6 +168,33 @@ def _one_key(key: jax.Array) -> jax.Array:
     return words
 
 
+def _blank_processor_state(slot: State) -> ProcessorState | None:
+    """Zeros in the shapes of one slot's state. A request's own is made at its first token."""
+
+    def init(slot: State) -> ProcessorState | None:
+        vocab_size, prompt = slot.batch.config.vocab_size, IdLists.of(slot.prompt.ids, slot.prompt.length)
+        return initial_states(slot.batch, Context(slot.batch.active, Shard(vocab_size, vocab_size), prompt))
+
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(init, slot))
+
+
+def _resumed_state(
+    state: State, request: Request, num_output_ids: int, given: ProcessorState | None
+) -> ProcessorState | None:
+    """The processors' state to write to a slot, or None if the request needs none."""
+    check_processor_state(given)
+    if not num_output_ids or not processors_have_state(request):
+        return None
+    if given is None:
+        rule = "is needed to resume a stateful processor. Save state.slot_processor_state(slot), and pass it."
+        raise ParameterError("processor_state", None, rule)
+    check_fits(given, jax.eval_shape(_read_slot, state._processor_state, np.int32(0)))
+    if (position := int(given.position[0])) != num_output_ids:
+        rule = f"was saved after {position} tokens, but output_ids has {num_output_ids}. Save both together."
+        raise ParameterError("processor_state", ..., rule)
+    return given
+
+
 def _history(ids: np.ndarray, config: SamplerConfig) -> Tokens:
     padded = np.full((1, config.max_model_len), PAD, np.int32)
     padded[0, : len(ids)] = ids
@@ -156,31 +207,44 @@ def _repeat(slot: State, count: int) -> State:
 
 
 @jax.jit
-def _read_key(words: jax.Array, slot: jax.Array) -> jax.Array:
-    return typed_key(replicate(words, words)[slot])
+def _read_slot(table: T, slot: jax.Array) -> T:
+    return jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(replicate(leaf, leaf), slot, 1), table)
 
 
-def _write(table: Any, row: Any, slot: jax.Array) -> Any:
+def _write(table: T, row: T, slot: jax.Array) -> T:
     return jax.tree.map(lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, slot, 0), table, row)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _admit(
-    state: State, slot: jax.Array, row: Batch, prompt: Tokens, output: Tokens, words: jax.Array | None
+    state: State,
+    slot: jax.Array,
+    row: Batch,
+    prompt: Tokens,
+    output: Tokens,
+    words: jax.Array | None,
+    processor_state: ProcessorState | None,
 ) -> State:
-    state, row, prompt, output = replicate((state, row, prompt, output), state.finished)
+    state, row, prompt, output, processor_state = replicate(
+        (state, row, prompt, output, processor_state), state.finished
+    )
     if words is not None:
-        row = row.replace(_streams=with_keys(row._streams, words[None], 0))
+        row = with_seeds(row, with_keys(seeds_of(row), words[None], 0))
     elif state._key is not None:
-        row = row.replace(_streams=with_keys(row._streams, state._key[0], state._admissions[0]))
-    first = jnp.int32(0)
-    history = History.of(output, first, tokens_per_trip=2**31)
-    finished = is_finished(row, first, prompt.length[0], history, history.length > 0)
-    return state.replace(
-        batch=_write(state.batch.replace(_secret=None), row, slot).replace(_secret=state.batch._secret),
+        row = with_seeds(row, with_keys(seeds_of(row), state._key[0], state._admissions[0]))
+    if processor_state is not None:
+        state = dataclasses.replace(
+            state, _processor_state=_write(state._processor_state, processor_state, slot)
+        )
+    finished = is_finished(
+        row, IdLists.of(prompt.ids, prompt.length), IdLists.of(output.ids, output.length), row.active
+    )
+    return dataclasses.replace(
+        state,
+        batch=with_secret(_write(with_secret(state.batch, None), row, slot), secret_of(state.batch)),
         prompt=_write(state.prompt, prompt, slot),
         output=_write(state.output, output, slot),
-        finished=_write(state.finished, finished[None], slot),
+        finished=_write(state.finished, finished, slot),
         _admissions=state._admissions + 1,
     )
 

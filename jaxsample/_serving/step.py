@@ -6,13 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxsample._draw.draw import Result
 from jaxsample._draw.inputs import as_array, checked_logits, per_row
 from jaxsample._draw.mesh import replicate
+from jaxsample._draw.result import Result
 from jaxsample._draw.status import Status, fail
 from jaxsample._params.errors import ParameterError
-from jaxsample._sampler.job import Call, Requests
-from jaxsample._sampler.sample import call_of
+from jaxsample._sampler.arguments import RequestTable, StepArrays
 from jaxsample._serving.state import State, checked_state
 from jaxsample._serving.verify import advance
 from jaxsample._tokens import PAD, Tokens
@@ -56,39 +55,51 @@ def step(
         ([2], [True], [0, 1])
     """
     state = checked_state(state)
-    call = call_of(slots=slots, grammar_mask=grammar_mask, uniforms=uniforms, drafts=drafts)
+    arrays = StepArrays.of(slots=slots, grammar_mask=grammar_mask, uniforms=uniforms, drafts=drafts)
     commit = None if commit is None else as_array("commit", commit)
     probs = None if draft_probs is None else as_array("draft_probs", draft_probs)
-    return _step(state, as_array("logits", logits), call, commit, probs)
+    return _step(state, as_array("logits", logits), arrays, commit, probs)
 
 
 @jax.jit
 def _step(
-    state: State, logits: jax.Array, call: Call, commit: jax.Array | None, draft_probs: jax.Array | None
+    state: State,
+    logits: jax.Array,
+    arrays: StepArrays,
+    commit: jax.Array | None,
+    draft_probs: jax.Array | None,
 ) -> tuple[State, Result]:
     num_rows, num_slots = len(checked_logits(logits, state.batch.config.vocab_axis)), len(state.finished)
-    if call.slots is None and num_rows > num_slots:
+    if arrays.slots is None and num_rows > num_slots:
         rule = f"has the shape {logits.shape}, and there are {num_slots} slots. Pass a row a slot, or slots=."
         raise ParameterError("logits", ..., rule)
-    state, slots, commit = replicate((state, call.slots, commit), logits)
+    state, slots, commit = replicate((state, arrays.slots, commit), logits)
+    is_every_slot = slots is None and num_rows == num_slots  # Then no request needs to be looked up.
     slots = per_row("slots", jnp.arange(num_rows) if slots is None else slots, (num_rows,), jnp.int32)
     commit = per_row("commit", True if commit is None else commit, (num_rows,), jnp.bool_)
 
-    index = slots.clip(0, num_slots - 1)
-    claims = jnp.zeros(num_slots, jnp.int32).at[index].add((slots == index).astype(jnp.int32))
-    status = fail(jnp.zeros_like(slots), slots == PAD, Status.INACTIVE)
-    status = fail(status, (slots != index) | (claims[index] > 1), Status.INVALID_SLOT)
+    index, status = slots.clip(0, num_slots - 1), jnp.zeros_like(slots)
+    if arrays.slots is not None:
+        claims = jnp.zeros(num_slots, jnp.int32).at[index].add((slots == index).astype(jnp.int32))
+        status = fail(status, slots == PAD, Status.INACTIVE)
+        status = fail(status, (slots != index) | (claims[index] > 1), Status.INVALID_SLOT)
     was_finished = (status == 0) & state.finished[index]
-    call = dataclasses.replace(call, slots=index, status=fail(status, was_finished, Status.INACTIVE))
-    result = advance(logits, Requests(state.batch, state.prompt, state.output), call, draft_probs)
+    status = fail(status, was_finished, Status.INACTIVE)
+    arrays = dataclasses.replace(arrays, slots=None if is_every_slot else index, status=status)
+    table = RequestTable(state.batch, state.prompt, state.output, state._processor_state)
+    result = advance(logits, table, arrays, draft_probs)
+    assert result.finished is not None
 
     commit &= result.status == 0
     target = jnp.where(commit, index, num_slots)
-    state = state.replace(
-        output=_append(state.output, target, result.tokens.reshape(num_rows, -1)),
-        finished=state.finished.at[target].set(result.finished, mode="drop"),
+    finished, processor_state = jax.tree.map(
+        lambda old, new: old.at[target].set(new, mode="drop"),
+        (state.finished, state._processor_state),
+        (result.finished, result.processor_state),
     )
-    return state, result.replace(finished=was_finished | (commit & result.finished))
+    output = _append(state.output, target, result.tokens.reshape(num_rows, -1))
+    state = dataclasses.replace(state, output=output, finished=finished, _processor_state=processor_state)
+    return state, dataclasses.replace(result, finished=was_finished | (commit & result.finished))
 
 
 def _append(output: Tokens, slots: jax.Array, tokens: jax.Array) -> Tokens:

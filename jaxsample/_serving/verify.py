@@ -7,17 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxsample import _logprobs
-from jaxsample._draw.draw import Result
+from jaxsample._draw.branching import select
+from jaxsample._draw.id_lists import IdLists
 from jaxsample._draw.inputs import as_array
-from jaxsample._draw.mesh import replicate
+from jaxsample._draw.processor_state import ProcessorState
+from jaxsample._draw.result import Logprobs, Result
+from jaxsample._draw.seam import Stats
 from jaxsample._draw.status import Status, fail
 from jaxsample._params.errors import ParameterError
+from jaxsample._sampler.arguments import RequestTable, StepArrays
 from jaxsample._sampler.batch import Batch
-from jaxsample._sampler.job import Call, Job, Requests, map_jobs
-from jaxsample._sampler.pipeline import sample_row
-from jaxsample._sampler.sample import call_of, requests_of
-from jaxsample._serving.finish import is_finished
+from jaxsample._sampler.pipeline import sample_rows
+from jaxsample._sampler.report import is_finished
+from jaxsample._sampler.rows import Rows, run_on_rows
 from jaxsample._serving.rejection import accept_or_resample, has_bad_probs
 from jaxsample._tokens import PAD, Tokens
 
@@ -31,6 +33,7 @@ def verify(
     *,
     grammar_mask: ArrayLike | None = None,
     draft_probs: ArrayLike | None = None,
+    processor_state: ProcessorState | None = None,
 ) -> Result:
     """Checks drafted tokens. It gives exactly the next tokens of plain decoding: from 1 to `K + 1` of them.
 
@@ -43,10 +46,11 @@ def verify(
         grammar_mask: int32 `[B, K + 1, ceil(V / 32)]`.
         draft_probs: `[B, K, V]`: the distributions that the drafts were drawn from. If given, each draft is
             accepted or resampled by the classic rule, which keeps the distribution but not a seed's tokens.
+        processor_state: As for `sample`. A row with a stateful or a host processor accepts no drafts.
 
     Returns:
         `tokens` `[B, K + 1]`, padded with -1 after a rejection or a stop; `status` and `finished` `[B]`; and
-        `logprobs` `[B, K + 1, 1 + N]`. A row fails if any position that it reaches does.
+        `logprobs` and `stats` `[B, K + 1, ...]`. A row fails if any position that it reaches does.
 
     Examples:
         >>> import jaxsample as js
@@ -57,48 +61,61 @@ def verify(
     """
     if drafts is None:
         raise ParameterError("drafts", None, "is what verify checks. Pass integers [B, K], or call sample.")
-    requests, call = requests_of(batch, prompt, output), call_of(grammar_mask=grammar_mask, drafts=drafts)
+    table = RequestTable.of(batch, prompt, output, processor_state)
+    arrays = StepArrays.of(grammar_mask=grammar_mask, drafts=drafts)
     probs = None if draft_probs is None else as_array("draft_probs", draft_probs)
-    return advance(as_array("logits", logits), requests, call, probs)
+    return advance(as_array("logits", logits), table, arrays, probs)
 
 
 @jax.jit
-def advance(logits: jax.Array, requests: Requests, call: Call, draft_probs: jax.Array | None) -> Result:
+def advance(
+    logits: jax.Array, table: RequestTable, arrays: StepArrays, draft_probs: jax.Array | None
+) -> Result:
     """The result of `sample` or, with drafts, of `verify`, with `finished`."""
-    if call.drafts is not None and call.uniforms is not None:
+    logits, table, arrays, draft_probs = jax.lax.stop_gradient((logits, table, arrays, draft_probs))
+    if arrays.drafts is not None and arrays.uniforms is not None:
         raise ParameterError("uniforms", ..., "has one number a row, and drafts need more. Leave one out.")
     if draft_probs is not None:
-        shape = None if call.drafts is None else (*call.drafts.shape, logits.shape[-1])
+        shape = None if arrays.drafts is None else (*arrays.drafts.shape, logits.shape[-1])
         if draft_probs.shape != shape:
             rule = f"has the shape {draft_probs.shape}. Pass drafts [B, K], and probabilities [B, K, V]."
             raise ParameterError("draft_probs", ..., rule)
         draft_probs = jnp.pad(draft_probs, ((0, 0), (0, 1), (0, 0)))
-    result = map_jobs(_advance_row, logits, requests, call, draft_probs=draft_probs)
-    return result if call.drafts is None else _cut(result, replicate(call.drafts, logits))
+    result, drafts = run_on_rows(_advance_rows, logits, table, arrays, draft_probs=draft_probs)
+    return result if drafts is None else _cut(result, drafts)
 
 
-def _advance_row(job: Job) -> Result:
-    if job.draft_probs is None:
-        result = sample_row(job)
+def _advance_rows(rows: Rows) -> tuple[Result, jax.Array | None]:
+    """Each row's result, and the draft that it was checked against."""
+    if rows.draft_probs is None:
+        result = sample_rows(rows)
     else:
-        job = dataclasses.replace(job, status=fail(job.status, has_bad_probs(job), Status.INVALID_SETTINGS))
-        result = sample_row(job, accept_or_resample)
-    prompt = job.context.given_prompt
-    output = job.context.output.followed_by(result.tokens[None], jnp.int32(1))
-    finished = is_finished(job.batch, job.slot, prompt.length if prompt else 0, output, result.status == 0)
-    return dataclasses.replace(result, finished=finished)
+        status = fail(rows.status, has_bad_probs(rows), Status.INVALID_SETTINGS)
+        result = sample_rows(dataclasses.replace(rows, status=status), accept_or_resample)
+    output = rows.context.output + IdLists.of(result.tokens[:, None])
+    finished = is_finished(rows.batch, rows.context.given_prompt, output, result.status == 0)
+    return dataclasses.replace(result, finished=finished), rows.draft
 
 
 def _cut(each: Result, drafts: jax.Array) -> Result:
     """From the results `[B, K + 1]` of every position, those up to the first that ends the run."""
     assert each.finished is not None
-    goes_on = (each.tokens[:, :-1] == drafts) & (each.status[:, :-1] == 0) & ~each.finished[:, :-1]
+    goes_on = (each.tokens == drafts) & (each.status == 0) & ~each.finished
     last = jnp.cumprod(goes_on, axis=1, dtype=jnp.int32).sum(1, dtype=jnp.int32, keepdims=True)
-    places = jnp.arange(drafts.shape[1] + 1, dtype=jnp.int32)[None]
+    places = jnp.arange(drafts.shape[1], dtype=jnp.int32)[None]
     status = jnp.where(places == last, each.status, 0).max(1)
     emitted = (places <= last) & (status == 0)[:, None]
-    tokens = jnp.where(emitted, each.tokens, jnp.where(places == 0, np.int32(0), np.int32(PAD)))
-    logprobs = each.logprobs and jax.tree.map(
-        lambda x, nothing: jnp.where(emitted[..., None], x, nothing[0]), each.logprobs, _logprobs.nothing(1)
+    logprobs, stats = each.logprobs, each.stats
+    if logprobs is not None:
+        logprobs = select(emitted, logprobs, Logprobs(PAD, -np.inf, 0))  # type: ignore[arg-type]
+    if stats is not None:
+        stats = select(emitted, stats, Stats(0, 0, 0, None if stats.kept_ids is None else PAD))  # type: ignore[arg-type]
+    return Result(
+        jnp.where(emitted, each.tokens, jnp.where(places == 0, np.int32(0), np.int32(PAD))),
+        status,
+        logprobs,
+        finished=(each.finished & emitted).any(1),
+        stats=stats,
+        # A row with a state has only its first position.
+        processor_state=jax.tree.map(lambda leaf: leaf[:, 0], each.processor_state),
     )
-    return Result(tokens, status, logprobs, (each.finished & emitted).any(1))

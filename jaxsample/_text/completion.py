@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jaxsample._params.admission import Request
-from jaxsample._text.backend import Backend
+from jaxsample._params.backend import Backend
 from jaxsample._text.detokenizer import Detokenizer
 from jaxsample._text.grammar import Grammar
 from jaxsample._text.logprobs import LogprobsRecorder, ScoreLists, UnreadLogprobs

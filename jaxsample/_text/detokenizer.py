@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from jaxsample._text.backend import Backend
+from jaxsample._params.backend import Backend
 from jaxsample._text.vocabulary import REPLACEMENT, vocabulary_of
 
 _CHARACTER_TOKENS = 4  # A character has at most four bytes, so it spans at most four tokens.

@@ -11,12 +11,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from jaxsample._draw.masks import mask_words, pack_ids
 from jaxsample._extras import import_extra
 from jaxsample._params.admission import Request
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.thinking import ThinkingMarkers
-from jaxsample._processors.grammar_mask import mask_words, pack_ids
 from jaxsample._text.grammar_source import grammar_source
 
 _CACHED_GRAMMARS = 64

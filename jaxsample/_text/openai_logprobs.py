@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from jaxsample._params.backend import Backend
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._text.backend import Backend
 from jaxsample._text.detokenizer import Detokenizer
 from jaxsample._text.logprobs import Logprob, Position, bytes_of, width_of
 

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxsample._params.admission import Request
+from jaxsample._params.backend import Backend
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.internal import scores_prompt
-from jaxsample._text.backend import Backend
 from jaxsample._text.detokenizer import Detokenizer
 from jaxsample._text.logprobs import LogprobsRecorder, Position
 from jaxsample._text.scores import ScoresRow, read_scores

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, Union
 
 from jaxsample._extras import import_extra
+from jaxsample._params.backend import Backend, without_padding
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.generation_config import eos_token_ids
 from jaxsample._params.json_text import parse_json
-from jaxsample._text.backend import Backend, without_padding
 from jaxsample._text.chat_template import named_templates, render_chat
 from jaxsample._text.hub import model_folder, read_file
 from jaxsample._text.one_line import one_line

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from jaxsample._text.backend import Backend, count_tokens
+from jaxsample._params.backend import Backend, count_tokens
 
 REPLACEMENT = "\ufffd"
 

@@ -17,7 +17,7 @@ from jaxsample._text.tokenizer import backend_of
 from jaxsample.plot._explanation import Candidate, Explanation, Method, Stage
 from jaxsample.plot._step import Snapshot, Step, check_params, run_step
 from jaxsample.reference._arithmetic import Floats, log2
-from jaxsample.reference._race import Settings, order
+from jaxsample.reference._filters import Filters, order
 
 _MAX_TOP = 50
 
@@ -106,7 +106,7 @@ def _method(step: Step, params: SamplingParams) -> Method | None:
         return None
     if step.request.history.position < len(params.trace_decode_token_ids or ()):
         return "replay"
-    if step.request.settings.is_greedy:
+    if step.request.filters.is_greedy:
         return "greedy"
     return "race" if step.request.watermark_noise() is None else "watermark"
 
@@ -117,7 +117,7 @@ def _race(step: Step, method: Method | None) -> Floats:
     depth, noise, score = race = np.full((3, len(logits)), np.nan, np.float32)
     if method is not None:
         ids = np.flatnonzero(logits > -np.inf)
-        settings = Settings() if request.settings.is_greedy else request.settings
+        settings = Filters() if request.filters.is_greedy else request.filters
         depth[ids] = settings.depth(logits[ids])
     if method in ("race", "watermark"):
         noise[ids] = log2(request.noise()(ids))

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxsample._draw.masks import mask_words
 from jaxsample._draw.status import Status
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._processors.functions import chain
-from jaxsample._processors.grammar_mask import mask_words
+from jaxsample._processors.chain import chain
 from jaxsample._sampler.compile import compile_params
 from jaxsample._tokens import Tokens, token_array
 from jaxsample.reference._arithmetic import Floats
 from jaxsample.reference._draw import checked_logits
-from jaxsample.reference._race import Settings, only, status_of
+from jaxsample.reference._filters import Filters, only, status_of
 from jaxsample.reference._request import Request
 from jaxsample.reference._sample import each_request
 
@@ -87,9 +87,9 @@ def run_step(
         snapshots.append(Snapshot(name.rpartition("<locals>.")[2], row))
 
     status, _, row = request.rows(first, watch)
-    if status == Status.OK and not request.settings.is_greedy:
-        settings = Settings()
-        for name, value in dataclasses.asdict(request.settings).items():
+    if status == Status.OK and not request.filters.is_greedy:
+        settings = Filters()
+        for name, value in dataclasses.asdict(request.filters).items():
             if value != getattr(settings, name):
                 settings = dataclasses.replace(settings, **{name: value})
                 snapshots.append(Snapshot(name, only(row, settings.kept(row)), settings.temperature))

@@ -15,7 +15,7 @@ from jaxsample._params.sampling import SamplingParams
 from jaxsample.plot._figures import BLUE, LITERAL, Pictured, new_figure
 from jaxsample.plot._labels import percent, table
 from jaxsample.plot._step import Snapshot, Step, check_params, run_step
-from jaxsample.reference._race import only
+from jaxsample.reference._filters import only
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -128,7 +128,7 @@ def _measure(step: Step) -> tuple[int, float, float]:
     if step.status != Status.OK:
         raise ParameterError("logits", ..., f"give no distribution: {step.failure()}")
     last = step.snapshots[-1]
-    if step.request.settings.is_greedy:
+    if step.request.filters.is_greedy:
         last = Snapshot("greedy", only(last.logits, last.logits.argmax()))
     is_kept = last.logits > -np.inf
     entropy = scipy.special.entr(last.probabilities()).sum() / np.log(2)

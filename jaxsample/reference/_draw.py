@@ -5,14 +5,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsample._draw.draw import Result
 from jaxsample._draw.keys import Tag
+from jaxsample._draw.result import Result
 from jaxsample._draw.status import Status
 from jaxsample._params.config import MAX_VOCAB_SIZE
 from jaxsample._params.errors import ParameterError
 from jaxsample.reference._arithmetic import Floats, floats
+from jaxsample.reference._filters import Filters, stats_of, status_of
 from jaxsample.reference._noise import Key, block_noise, derive, key_of
-from jaxsample.reference._race import Settings, status_of
 
 
 def draw(
@@ -25,10 +25,13 @@ def draw(
     min_p: Any = None,
     uniforms: Any = None,
     vocab_axis: Any = None,
+    implementation: str | None = None,
+    stats: bool = False,
+    max_kept: int | None = None,
 ) -> Result:
     """`jaxsample.draw` in NumPy: logits `[..., V]` to int32 `tokens` and `status`, both `[...]`.
 
-    Sharding changes no token, so `vocab_axis` has no effect here.
+    Neither `vocab_axis` nor `implementation` changes a token, so they have no effect here.
 
     Examples:
         >>> draw(jax.random.key(0), [[0.0, 3.0, 1.0], [2.0, 2.0, 0.0]], top_k=1).tokens.tolist()
@@ -48,19 +51,22 @@ def draw(
     uniforms = per_row("uniforms", floats(0 if uniforms is None else uniforms), shape)
     keys = None if key is None else _row_keys(key, shape)
 
-    tokens, statuses = [], []
+    results = []
     for index, row in enumerate(logits.reshape(-1, logits.shape[-1])):
-        settings = Settings(temperature[index], min_p[index], top_k[index], top_p[index])
-        is_valid = settings.is_valid and 0 <= uniforms[index] <= 1
-        statuses.append(status_of(row) if is_valid else Status.INVALID_SETTINGS)
-        if statuses[-1] != Status.OK:
-            tokens.append(0)
+        filters = Filters(temperature[index], min_p[index], top_k[index], top_p[index])
+        is_valid = filters.is_valid and filters.fits(max_kept, len(row)) and 0 <= uniforms[index] <= 1
+        status = status_of(row) if is_valid else Status.INVALID_SETTINGS
+        if status != Status.OK:
+            token = None
         elif keys is None:
-            tokens.append(settings.invert(row, uniforms[index]))
+            token = filters.invert(row, uniforms[index])
         else:
-            tokens.append(settings.race(row, block_noise(keys[index])))
-    arrays: Any = [np.array(values, np.int32).reshape(shape) for values in (tokens, statuses)]
-    return Result(*arrays)
+            token = filters.race(row, block_noise(keys[index]))
+        arrays: Any = np.int32(token or 0), np.int32(status)
+        results.append(
+            Result(arrays[0], arrays[1], stats=stats_of(filters, row, token, max_kept) if stats else None)
+        )
+    return jax.tree.map(lambda *rows: np.stack(rows).reshape(shape + rows[0].shape), *results)
 
 
 def checked_logits(logits: Any) -> Floats:

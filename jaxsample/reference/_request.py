@@ -1,37 +1,30 @@
 """One request's step: from its logits to its token and logprobs."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from jaxsample._draw.draw import Logprobs
+from jaxsample._draw.processor_state import ProcessorState
+from jaxsample._draw.result import Logprobs
 from jaxsample._draw.status import Status
 from jaxsample._params.errors import ParameterError
 from jaxsample._processors.grammar_mask import GrammarMask
-from jaxsample._sampler.batch import Batch
+from jaxsample._sampler.batch import Batch, columns_of, secret_of, seeds_of, settings_of
 from jaxsample._tokens import PAD
 from jaxsample.reference import _noise
 from jaxsample.reference._arithmetic import Floats, floats, log2
+from jaxsample.reference._filters import Filters, only, order, status_of
 from jaxsample.reference._history import History, last_start
 from jaxsample.reference._noise import Noise
-from jaxsample.reference._race import Settings, only, order, status_of
-from jaxsample.reference._transforms import named_transforms, transformed
+from jaxsample.reference._transforms import STAGES, transformed
+from jaxsample.reference._user_list import UserList
 
 Watch = Callable[[str, Floats], object]
 
-STAGES = (
-    "allowed_token_ids",
-    "logit_bias",
-    "min_tokens",
-    "repetition_penalty",
-    "frequency_penalty",
-    "presence_penalty",
-    "bad_words",
-    "logits_processors",
-    "thinking_token_budget",
-)
+_USER_LIST = "logits_processors"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,21 +35,43 @@ class Request:
     history: History
     grammar_mask: np.ndarray | None
     uniform: float | None
+    given_state: ProcessorState | None = None
+
+    @functools.cached_property
+    def user_list(self) -> UserList | None:
+        """The row's own processors, with their states as far as this step has got."""
+        column = columns_of(self.batch).get(_USER_LIST)
+        if column is None:
+            return None
+        is_resumed = self.given_state is not None and self.history.position > 0
+        states = self.given_state.values[_USER_LIST] if self.given_state and is_resumed else None
+        return UserList.of(column.data, self.history, states)
+
+    def state_after(self, token: int | None, row: Floats) -> ProcessorState | None:
+        """The processors' state after a token. A failed row has no token, and keeps its state."""
+        if self.user_list is None or not self.user_list.packed.has_state:
+            return None
+        position: Any = np.int32(0 if token is None else self.history.position + 1)
+        if token is None:
+            initial = UserList.of(self.user_list.packed, self.history, None).states
+            return self.given_state or ProcessorState(position, {_USER_LIST: initial})
+        self.user_list.update(token, self.filters.stats(row, token, None)[0])
+        return ProcessorState(position, {_USER_LIST: self.user_list.states})
 
     @property
-    def settings(self) -> Settings:
-        given = {name: floats(value).item() for name, value in self.batch._settings().items()}
-        return Settings(**given | {"top_k": int(given.get("top_k", 0))})
+    def filters(self) -> Filters:
+        given = {name: floats(value).item() for name, value in settings_of(self.batch).items()}
+        return Filters(**given | {"top_k": int(given.get("top_k", 0))})
 
     def feature(self, field: str) -> Any:
         """What the request asks of a feature, or None."""
-        column = self.batch._features.get(field)
+        column = columns_of(self.batch).get(field)
         return column.data if column is not None and column.used else None
 
     def rows(self, logits: Floats, watch: Watch = lambda *_: None) -> tuple[Status, Floats, Floats]:
-        """The status, the row after the masks, and the row after all transforms.
+        """The status, the row after the masks, and the row after all processors.
 
-        `watch(name, row)` sees the row after each mask and transform that the request uses.
+        `watch(name, row)` sees the row after each mask and processor that the request uses.
         """
         status, raw = self._status_on_arrival(logits), logits.copy()
         if masked := self.batch.config.masked_token_ids:
@@ -69,20 +84,30 @@ class Request:
             return status, raw, raw
         row = raw
         for field in STAGES:
-            for name, transform in named_transforms(field, self.feature(field)):
-                row = transformed(transform, row, self.history)
-                watch(name, row)
+            if (processor := self.feature(field)) is None:
+                continue
+            if field == _USER_LIST and self.user_list:
+                for name, new in self.user_list.run(row, self._step_key() if processor.takes_key else None):
+                    watch(name, row := new)
+            else:
+                watch(field, row := transformed(processor, row, self.history))
         return status_of(row), raw, row
 
     def _status_on_arrival(self, logits: Floats) -> Status:
         if not self.batch.active:
             return Status.INACTIVE
-        if not (self.settings.is_valid and self.history.is_valid and 0 <= (self.uniform or 0) <= 1):
+        if not (self.filters.is_valid and self.history.is_valid and 0 <= (self.uniform or 0) <= 1):
             return Status.INVALID_SETTINGS
-        if self.batch._streams is None and not self.settings.is_greedy:
+        if seeds_of(self.batch) is None and not self.filters.is_greedy:
+            return Status.INVALID_SETTINGS
+        if not self.filters.fits(self.batch.config.max_kept, len(logits)):
             return Status.INVALID_SETTINGS
         if self.grammar_mask is None and self.feature("structured_outputs") is not None:
             return Status.MISSING_MASK
+        if self.user_list and self.user_list.has_state:
+            saved_at = 0 if self.given_state is None else self.given_state.position
+            if self.history.position not in (0, saved_at):
+                return Status.INVALID_SETTINGS
         return Status.OK if (logits < np.inf).all() else Status.INVALID_LOGITS
 
     def token(self, row: Floats) -> int:
@@ -91,25 +116,31 @@ class Request:
             ids = trace.ids[trace.ids != PAD]
             if self.history.position < len(ids):
                 return int(ids[self.history.position])
-        if self.settings.is_greedy:
+        if self.filters.is_greedy:
             return int(row.argmax())
         if self.uniform is None:
-            return self.settings.race(row, self.noise())
+            return self.filters.race(row, self.noise())
         if self.feature("watermarking") is not None:
             raise ParameterError("uniforms", ..., "cannot carry a watermark. Leave out one of the two.")
-        return self.settings.invert(row, self.uniform)
+        return self.filters.invert(row, self.uniform)
 
     def noise(self) -> Noise:
         return self.watermark_noise() or self._ordinary_noise()
 
+    def _seed(self) -> list[Any]:
+        """The two words, whether they are a seed, and the sample's index."""
+        return [x.tolist() for x in seeds_of(self.batch) or ()]
+
+    def _step_key(self) -> _noise.Key:
+        (low, high), is_seeded, sample_index = self._seed()
+        return _noise.step_key((low, high), is_seeded, sample_index, self.history.position)
+
     def _ordinary_noise(self) -> Noise:
-        assert self.batch._streams is not None
-        (low, high), is_seeded, sample_index = (x.tolist() for x in self.batch._streams)
-        position = self.history.position
-        if self.batch.config.noise == "vllm":
-            seed = (low + (high << 32) + sample_index) % 2**64
-            return _noise.vllm_noise(seed, len(self.history.prompt) + position - 1)
-        return _noise.block_noise(_noise.step_key((low, high), is_seeded, sample_index, position))
+        if self.batch.config.noise != "vllm":
+            return _noise.block_noise(self._step_key())
+        (low, high), _, sample_index = self._seed()
+        seed = (low + (high << 32) + sample_index) % 2**64
+        return _noise.vllm_noise(seed, len(self.history.prompt) + self.history.position - 1)
 
     def watermark_noise(self) -> Noise | None:
         config = self.batch.config.watermark
@@ -129,21 +160,21 @@ class Request:
             shares = floats([1 - config.alpha, config.alpha])
             depths = np.where(shares > 0, -log2(shares), np.inf)
             choice = int(np.argmin(depths + log2(self._ordinary_noise()(np.arange(2)))))
-        return _noise.watermark_noise(_noise.key_of(np.asarray(self.batch._secret)[choice]), context)
+        return _noise.watermark_noise(_noise.key_of(np.asarray(secret_of(self.batch))[choice]), context)
 
     def cut(self, row: Floats) -> Floats:
         """A healthy row, with -inf where a token is not kept."""
-        return only(row, self.settings.kept(row))
+        return only(row, self.filters.kept(row))
 
     def scaled(self, row: Floats) -> np.ndarray:
         """A row over the temperature, in float64."""
-        return row.astype(np.float64) / (1 if self.settings.is_greedy else self.settings.temperature)
+        return row.astype(np.float64) / (1 if self.filters.is_greedy else self.filters.temperature)
 
     def logprobs(self, status: Status, raw: Floats, row: Floats, token: int) -> Logprobs | None:
         """The chosen token's column, and then those that the request asks for."""
-        features = self.batch._features
-        widths = [features["logprobs"].data.width] if "logprobs" in features else []
-        widths += [len(features["logprob_token_ids"].data.ids)] if "logprob_token_ids" in features else []
+        features = columns_of(self.batch)
+        widths = [features["logprobs"].data.max_count] if "logprobs" in features else []
+        widths += [len(features["logprob_token_ids"].data)] if "logprob_token_ids" in features else []
         if not widths:
             return None
         size = 1 + max(widths)
@@ -163,9 +194,7 @@ class Request:
             values -= values.max()
             values -= np.log(np.exp(values).sum())
         ranked = order(row)
-        others = (
-            ranked[row[ranked] > -np.inf][: top.count] if listed is None else listed.ids[listed.ids != PAD]
-        )
+        others = ranked[row[ranked] > -np.inf][: top.count] if listed is None else listed[listed != PAD]
         ids = np.append(token, others)
         for column, filled in zip(
             columns, (ids, floats(values[ids]), np.argsort(ranked)[ids] + 1), strict=True

@@ -7,13 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsample._draw.draw import Result
+from jaxsample._draw.processor_state import ProcessorState
+from jaxsample._draw.result import Result
 from jaxsample._draw.status import Status
 from jaxsample._params.errors import ParameterError
 from jaxsample._sampler.batch import Batch
 from jaxsample._tokens import Tokens
 from jaxsample.reference._arithmetic import Floats, floats
 from jaxsample.reference._draw import checked_logits, per_row
+from jaxsample.reference._filters import stats_of
 from jaxsample.reference._history import History
 from jaxsample.reference._request import Request
 
@@ -27,6 +29,7 @@ def sample(
     position: Any = None,
     grammar_mask: Any = None,
     uniforms: Any = None,
+    processor_state: ProcessorState | None = None,
 ) -> Result:
     """`jaxsample.sample` in NumPy: logits `[B, V]` to `tokens`, `status` `[B]` and `logprobs` `[B, 1 + N]`.
 
@@ -38,12 +41,20 @@ def sample(
         >>> sample([[1.0, 3.0, 0.0]], js.compile_params([params], js.SamplerConfig(vocab_size=3))).tokens
         array([2], dtype=int32)
     """
-    results = []
-    for request, row in each_request(logits, batch, prompt, output, position, grammar_mask, uniforms):
+    results, config = [], batch.config
+    requests = each_request(logits, batch, prompt, output, position, grammar_mask, uniforms, processor_state)
+    for request, row in requests:
         status, raw, row = request.rows(row)
-        token = request.token(row) if status == Status.OK else 0
-        arrays: Any = np.int32(token), np.int32(status)
-        results.append(Result(arrays[0], arrays[1], request.logprobs(status, raw, row, token)))
+        token = request.token(row) if status == Status.OK else None
+        arrays: Any = np.int32(token or 0), np.int32(status)
+        result = Result(
+            tokens=arrays[0],
+            status=arrays[1],
+            logprobs=request.logprobs(status, raw, row, token or 0),
+            stats=stats_of(request.filters, row, token, config.max_kept) if config.stats else None,
+            processor_state=request.state_after(token, row),
+        )
+        results.append(result)
     return jax.tree.map(lambda *rows: np.stack(rows), *results)
 
 
@@ -55,13 +66,14 @@ def process(
     *,
     position: Any = None,
     grammar_mask: Any = None,
+    processor_state: ProcessorState | None = None,
 ) -> np.ndarray:
     """`jaxsample.process` in NumPy: logits `[B, V]` to float32 `[B, V]`.
 
     The kept sets are the same. The division by the temperature agrees only to float32 rounding.
     """
     result = np.full(np.shape(logits), -np.inf, np.float32)
-    requests = each_request(logits, batch, prompt, output, position, grammar_mask, None)
+    requests = each_request(logits, batch, prompt, output, position, grammar_mask, None, processor_state)
     for index, (request, row) in enumerate(requests):
         status, _, row = request.rows(row)
         if status == Status.OK:
@@ -81,17 +93,18 @@ def each_request(
     position: Any,
     grammar_mask: Any,
     uniforms: Any,
+    processor_state: ProcessorState | None = None,
 ) -> Iterator[tuple[Request, Floats]]:
     """Each request, and its row of logits without padding."""
     logits, count, vocab_size = checked_logits(logits), len(batch.active), batch.config.vocab_size
     if logits.shape[:-1] != (count,) or logits.shape[-1] < vocab_size:
         rule = f"has the shape {logits.shape}. Pass {(count, vocab_size)}, or more columns."
         raise ParameterError("logits", ..., rule)
-    batch = jax.tree.map(np.asarray, batch)
+    batch, processor_state = jax.tree.map(np.asarray, (batch, processor_state))
     positions = per_row("position", np.asarray(position), (count,))
     uniforms = per_row("uniforms", np.asarray(None) if uniforms is None else floats(uniforms), (count,))
     for index, row in enumerate(logits):
         history = History({"prompt": prompt, "output": output}, index, positions[index])
         mask = None if grammar_mask is None else np.asarray(grammar_mask)[index]
-        own = jax.tree.map(operator.itemgetter(index), batch)
-        yield Request(own, history, mask, uniforms[index]), row[:vocab_size]
+        own, state = jax.tree.map(operator.itemgetter(index), (batch, processor_state))
+        yield Request(own, history, mask, uniforms[index], state), row[:vocab_size]

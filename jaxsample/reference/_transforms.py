@@ -1,97 +1,92 @@
-"""The transforms of one row. The library's classes serve only to hold their values."""
+"""The built-in processors, on one row. The library's classes serve only to hold their values."""
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxsample import processors
 from jaxsample._draw.status import Status
-from jaxsample._processors import on_host
-from jaxsample._processors.custom import CustomProcessors
-from jaxsample._processors.functions import Function
-from jaxsample._tokens import PAD
 from jaxsample.reference._arithmetic import Floats, floats, multiply, reciprocal
+from jaxsample.reference._filters import Filters, only, status_of
 from jaxsample.reference._history import History, ends_with, last_start
-from jaxsample.reference._race import Settings, only, status_of
+
+# The order in which a row is processed, by the request's field.
+STAGES = (
+    "allowed_token_ids",
+    "logit_bias",
+    "min_tokens",
+    "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+    "bad_words",
+    "logits_processors",
+    "thinking_token_budget",
+)
 
 
-def named_transforms(field: str, feature: Any) -> Iterator[tuple[str, Any]]:
-    """The transforms of one stage: none, one or, for a request's own processors, each of them."""
-    if isinstance(feature, CustomProcessors):
-        for place, index in enumerate(feature.order[feature.order != PAD]):
-            kind, values = feature.kinds[index], [np.asarray(leaf[place]) for leaf in feature.leaves[index]]
-            yield kind.name, jax.tree.unflatten(kind.structure, values)
-    elif feature is not None:
-        yield field, feature
-
-
-def transformed(transform: Any, logits: Floats, history: History) -> Floats:
-    """A new row. After every transform, -0.0 and subnormals become 0.0."""
+def transformed(processor: Any, logits: Floats, history: History) -> Floats:
+    """A new row. After every processor, -0.0 and subnormals become 0.0."""
     with np.errstate(over="ignore", invalid="ignore"):
-        return floats(_apply(transform, logits.copy(), history))
+        return floats(_apply(processor, logits.copy(), history))
 
 
-def _apply(transform: Any, x: Floats, history: History) -> Floats:
-    match transform:
-        case processors.GrammarMask(words):
-            bits = np.unpackbits(words.astype("<u4").view(np.uint8), count=len(x), bitorder="little")
-            x[bits == 0] = -np.inf
-        case processors.AllowedIds(ids):
-            x = only(x, _real(ids, x))
-        case processors.LogitBias(ids, biases):
+def _apply(processor: Any, x: Floats, history: History) -> Floats:
+    def field(name: str) -> np.ndarray:
+        return np.asarray(getattr(processor, name))
+
+    match processor:
+        case processors.GrammarMask():
+            words = field("words").astype("<u4").view(np.uint8)
+            x[np.unpackbits(words, count=len(x), bitorder="little") == 0] = -np.inf
+        case processors.AllowedIds():
+            x = only(x, _real(field("ids"), x))
+        case processors.LogitBias():
+            ids = field("ids")
             is_real = (ids >= 0) & (ids < len(x))
-            x[ids[is_real]] += np.broadcast_to(floats(biases), ids.shape)[is_real]
-        case processors.MinTokens(min_tokens, stop_ids, gives_way):
+            x[ids[is_real]] += np.broadcast_to(floats(field("biases")), ids.shape)[is_real]
+        case processors.MinTokens():
             banned = x.copy()
-            banned[_real(stop_ids, x)] = -np.inf
-            if history.position < min_tokens and not (gives_way and (banned == -np.inf).all()):
+            banned[_real(field("stop_ids"), x)] = -np.inf
+            gives_way = field("gives_way") and (banned == -np.inf).all()
+            if history.position < field("min_tokens") and not gives_way:
                 x = banned
         case processors.RepetitionPenalty(penalty):
-            seen, penalty = _real(history.prompt + history.output, x), floats(penalty)
-            if penalty != 1:
-                x[seen] = multiply(x[seen], np.where(x[seen] > 0, reciprocal(penalty), penalty))
+            seen, factor = _real(history.prompt + history.output, x), floats(penalty)
+            if factor != 1:
+                x[seen] = multiply(x[seen], np.where(x[seen] > 0, reciprocal(factor), factor))
         case processors.FrequencyPenalty(penalty):
             for token, count in collections.Counter(_real(history.output, x)).items():
                 x[token] -= multiply(np.float32(count), floats(penalty))
         case processors.PresencePenalty(penalty):
             x[np.unique(_real(history.output, x))] -= floats(penalty)
-        case processors.BadWords(ids, remaining):
-            words = np.split(ids, np.flatnonzero(remaining == 0) + 1)[:-1]
-            x[_real([word[-1] for word in words if ends_with(history.output, word[:-1])], x)] = -np.inf
-        case processors.ThinkingBudget(budget, markers):
-            ids = history.prompt + history.output
-            start, marker = last_start(ids, markers.start), markers.forced_end
-            if (
-                start > last_start(ids, markers.natural_end)
-                and len(ids) - start - len(markers.start) >= budget
-            ):
-                said = max(size for size in range(len(marker)) if ends_with(ids, marker[:size]))
+        case processors.BadWords():
+            sequences = np.split(field("ids"), np.flatnonzero(field("remaining") == 0) + 1)[:-1]
+            x[_real([word[-1] for word in sequences if ends_with(history.output, word[:-1])], x)] = -np.inf
+        case processors.ThinkingBudget(markers=markers):
+            tokens, marker = history.prompt + history.output, markers.forced_end
+            start = last_start(tokens, markers.start)
+            is_thinking = start > last_start(tokens, markers.natural_end)
+            if is_thinking and len(tokens) - start - len(markers.start) >= field("budget"):
+                said = max(size for size in range(len(marker)) if ends_with(tokens, marker[:size]))
                 x = np.where(x < np.inf, np.where(np.arange(len(x)) == marker[said], 1e9, -np.inf), x)
-        case processors.Temperature(temperature):
-            temperature = floats(temperature)
+        case processors.Temperature():
+            temperature = floats(field("temperature"))
             if not temperature <= 2**60:
                 x[:] = np.nan
             elif temperature < 2**-60:
-                x = _filtered(x, Settings(top_k=1))
+                x = _filtered(x, Filters(top_k=1))
             elif temperature != 1:
                 x = multiply(x, reciprocal(temperature))
         case processors.MinP(min_p):
-            x = _filtered(x, Settings(min_p=np.minimum(floats(min_p), 1).item()))
-        case processors.TopK(top_k):
-            x = _filtered(x, Settings(top_k=int(top_k)))
+            x = _filtered(x, Filters(min_p=np.minimum(floats(min_p), 1).item()))
+        case processors.TopK():
+            x = _filtered(x, Filters(top_k=int(field("top_k"))))
         case processors.TopP(top_p):
-            x = _filtered(x, Settings(top_p=floats(top_p).item()))
-        case Function(call, reads_prompt):
-            new = jax.tree.map(jnp.asarray, call)(*_arguments(history, reads_prompt), jnp.asarray(x))
-            x = np.where(np.isnan(x), x, floats(new))
-        case on_host.OnHost(handle, reads_prompt):
-            x = np.where(np.isnan(x), x, on_host._call(handle, _arguments(history, reads_prompt), x))
+            x = _filtered(x, Filters(top_p=floats(top_p).item()))
         case _:
-            raise TypeError(f"The reference has no rule for {type(transform).__name__}.")
+            raise TypeError(f"The reference has no rule for {type(processor).__name__}.")
     return x
 
 
@@ -101,11 +96,7 @@ def _real(ids: Sequence[int] | np.ndarray, logits: Floats) -> np.ndarray:
     return ids[(ids >= 0) & (ids < len(logits))]
 
 
-def _filtered(logits: Floats, settings: Settings) -> Floats:
+def _filtered(logits: Floats, settings: Filters) -> Floats:
     if not settings.is_valid:
         return np.full_like(logits, np.nan)
     return only(logits, settings.kept(logits)) if status_of(logits) == Status.OK else logits
-
-
-def _arguments(history: History, reads_prompt: bool) -> list[Any]:
-    return [history.tokens(name) for name in (("prompt", "output") if reads_prompt else ("output",))]

@@ -2,10 +2,6 @@
 
 import numpy as np
 
-from jaxsample._draw import schedule
-
-SCHEDULES = {"cpu": schedule.CPU, "accelerator": schedule.ACCELERATOR}
-
 
 def _masked(rng, size):
     row = np.full(size, -np.inf)

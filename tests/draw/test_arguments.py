@@ -6,18 +6,10 @@ import numpy as np
 import pytest
 
 import jaxsample as js
-from jaxsample._draw import schedule
 from jaxsample._draw.keys import Tag, derive, key_words
 
 FLAT = np.zeros((2, 3, 100), np.float32)
 KEY = np.uint32([0, 7])
-
-
-@pytest.fixture(autouse=True)
-def one_schedule():
-    """To trace the other one too would double the time, and arguments are read before either."""
-    with schedule.forced(schedule.CPU):
-        yield
 
 
 def tokens(key, logits=FLAT, **given):

@@ -1,13 +1,13 @@
-"""Both schedules give the reference's token. Cases share their shapes, as compiling is what takes time."""
+"""Each implementation gives the reference's token. Cases share their shapes, as compiling takes the time."""
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxsample as js
-from jaxsample._draw import schedule
-from jaxsample.reference import _arithmetic, _race
+from jaxsample.reference import _arithmetic, _filters
 from tests.draw import rows
+from tests.implementations import EACH, preferred
 
 INF = np.inf
 OFF = {"temperature": np.float32(1), "top_k": np.int32(0), "top_p": np.float32(1), "min_p": np.float32(0)}
@@ -22,9 +22,9 @@ SHAPES = {
 }
 
 
-@pytest.fixture(params=rows.SCHEDULES, autouse=True)
-def on_each_schedule(request):
-    with schedule.forced(rows.SCHEDULES[request.param]):
+@pytest.fixture(params=EACH, autouse=True)
+def on_each_implementation(request):
+    with preferred(request.param):
         yield
 
 
@@ -86,11 +86,11 @@ def test_a_winner_at_the_very_border_of_a_filter(size):
     given = {name: np.full(count, off) for name, off in OFF.items()}
     is_kept = np.arange(count) % 2 == 0
     for index, row in enumerate(logits.astype(np.float32)):
-        order = _race.order(row)
+        order = _filters.order(row)
         rank = order.tolist().index(winners[index])
         is_kept[index] |= rank == 0
         if index % 8 < 6:
-            masses = _arithmetic.mass(_race.Filters().depth(row[order]))
+            masses = _arithmetic.mass(_filters.Filters().depth(row[order]))
             share = int(masses[:rank].sum()) * 2**24 // int(masses.sum())
             given["top_p"][index] = (share + 1 + is_kept[index]) / 2**24
         else:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jaxsample.reference._race import Settings
 
 from jaxsample._draw import native
 from jaxsample._draw.edits import Edit, EditedLogits, Operation
@@ -14,7 +15,6 @@ from jaxsample._draw.filters import Filters
 from jaxsample._draw.id_lists import IdLists, Segment
 from jaxsample._draw.seam import DrawInputs, Randomness, RankingQuery
 from jaxsample._draw.status import Status
-from jaxsample.reference._race import Settings
 from tests.draw import rows, seam_reference
 
 pytestmark = pytest.mark.skipif(native.why_unavailable() is not None, reason="the kernel is not built")

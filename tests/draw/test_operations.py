@@ -9,6 +9,7 @@ from jax.extend import core
 
 import jaxsample as js
 from jaxsample._draw.arithmetic import flush, multiply
+from tests.implementations import preferred
 
 EXEMPT_SCOPES = {"status", "logprobs", "filter"}
 
@@ -33,7 +34,7 @@ CHOICES = {
 }
 
 # What is known of a value. An argument counts as a sum, since the caller may have made it as one.
-SUM, PRODUCT, GUARD_MASK = "sum", "product", "guard mask"
+SUM, PRODUCT, GUARD_MASK, ONE = "sum", "product", "guard mask", "one"
 
 
 def is_float(variable):
@@ -47,7 +48,8 @@ def walk(jaxpr, arguments, found):
 
     def read(variable):
         if isinstance(variable, core.Literal):
-            return {GUARD_MASK} if not is_float(variable) and np.all(variable.val == ~1) else set()
+            mark, value = (ONE, 1) if is_float(variable) else (GUARD_MASK, ~1)
+            return {mark} if np.all(variable.val == value) else set()
         return known.get(variable, set())
 
     for equation in jaxpr.eqns:
@@ -68,11 +70,13 @@ def check(equation, inputs, found):
         return walk_loop(params["body_jaxpr"], inputs[split:], found)
     if name in ("scan", "reduce"):
         return walk_loop(params["jaxpr"], inputs, found)
-    if name == "jit":
-        return walk(params["jaxpr"], inputs, found)
+    if name in ("jit", "custom_jvp_call"):
+        return walk(params.get("jaxpr") or params["call_jaxpr"], inputs, found)
     if name == "optimization_barrier":
         return inputs
 
+    if name == "scatter-add" and inputs[2] == {ONE}:  # Counting is exact in any order.
+        return [inputs[0]]
     if name == "and" and GUARD_MASK in marks:
         return [set()]
     if PRODUCT in marks and name != "bitcast_convert_type":
@@ -99,7 +103,8 @@ def walk_loop(body, inputs, found):
 
 
 def faults(f, *arguments):
-    jaxpr, found = jax.make_jaxpr(f)(*arguments).jaxpr, set()
+    with preferred("xla"):
+        jaxpr, found = jax.make_jaxpr(f)(*arguments).jaxpr, set()
     walk(jaxpr, [{SUM} if is_float(variable) else set() for variable in jaxpr.invars], found)
     return found
 
@@ -111,6 +116,7 @@ def faults(f, *arguments):
         (lambda x: flush(flush(x) + 1) + 2, set()),
         (jax.named_scope("filter")(jnp.exp), set()),
         (jax.named_scope("other")(jnp.exp), {"exp"}),
+        (lambda x: x.at[np.zeros(2, int)].add(0.1), {"scatter-add"}),
         (lambda x: x / 3, {"div"}),
         (lambda x: x.sum(), {"reduce_sum"}),
         (lambda x: lax.reduce(flush(x), 0.0, lambda a, b: a + b, [0]), {"sum of a sum"}),

@@ -6,9 +6,9 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxsample as js
-from jaxsample._draw import schedule
 from jaxsample._generation import prefill
 from tests.generation.toy import Toy, speller, toy
+from tests.implementations import preferred
 
 CONFIG = js.SamplerConfig(vocab_size=300)
 RNG = np.random.default_rng(0)
@@ -23,10 +23,10 @@ def score(logits=LOGITS, tokens=TOKENS, config=CONFIG):
 
 @pytest.mark.parametrize(
     ("mode", "dtype", "way"),
-    [("raw_logprobs", np.float32, None), ("processed_logits", jnp.bfloat16, schedule.ACCELERATOR)],
+    [("raw_logprobs", np.float32, None), ("processed_logits", jnp.bfloat16, "xla")],
 )
 def test_values_and_ranks_are_those_of_a_stable_sort(mode, dtype, way):
-    with schedule.forced(way):
+    with preferred(way):
         scored = score(LOGITS.astype(dtype), config=CONFIG.clone(logprobs_mode=mode))
     assert not scored.status.any()
     for row, logits in enumerate(LOGITS[:, :300].astype(np.float64)):

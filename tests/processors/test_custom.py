@@ -13,8 +13,7 @@ import numpy as np
 import pytest
 
 import jaxsample as js
-from jaxsample._draw import schedule
-from tests.draw.rows import SCHEDULES
+from tests.implementations import EACH, preferred
 
 CONFIG = js.SamplerConfig(vocab_size=3)
 ROW = [1.0, 2.0, 3.0]
@@ -130,8 +129,8 @@ def test_each_row_runs_its_own_list_in_order_on_its_own_history():
     lists = [[add, double], [double, add], [], [report], [report], [Shift(1.0), double, Shift(0.5), add, add]]
     lists += [[js.chain(add, js.chain(double, Shift(3.0))), double]]
     expected = [[4, 6, 8], [3, 5, 7], ROW, [2, 4, 4], [2, 5, 0], [6.5, 8.5, 10.5], [14, 18, 22]]
-    for each in SCHEDULES.values():
-        with schedule.forced(each):
+    for each in (None, "xla"):
+        with preferred(each):
             assert processed(lists) == expected
 
 
@@ -270,7 +269,7 @@ def test_a_pin_refuses_other_processors(processors, config, cause):
         compiled([processors], config)
 
 
-@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.parametrize("name", EACH)
 def test_a_host_processor_gets_lists_and_its_own_row_once_and_may_keep_state(name):
     seen, counter = [], Mutable()
 
@@ -279,7 +278,7 @@ def test_a_host_processor_gets_lists_and_its_own_row_once_and_may_keep_state(nam
         logits[output] = -np.inf
 
     lists = [[js.on_host(counter)], [js.on_host(double), js.on_host(record)], []]
-    with schedule.forced(SCHEDULES[name]):
+    with preferred(name):
         assert processed(lists) == [[2, 3, 4], [2, -np.inf, 6], ROW]
         assert seen == [([2], [1, 1], np.ndarray, np.float32, [2, 4, 6])]
         assert processed(lists)[0] == [3, 4, 5]

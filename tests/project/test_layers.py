@@ -11,7 +11,8 @@ PACKAGE = Path(__file__).parents[2] / "jaxsample"
 LAYERS = [
     {"_params", "_tokens", "_extras", "_pytrees"},
     {"_draw"},
-    {"_processors", "_logprobs", "processors"},
+    {"_features"},
+    {"_processors", "processors"},
     {"_sampler"},
     {"_serving", "reference"},
     {"_text"},
@@ -39,7 +40,7 @@ def imported_parts(source):
 
 def test_every_form_of_import_is_seen():
     source = (
-        "import jaxsample as js\nfrom jaxsample import demo\ndef f():\n  from jaxsample._draw.row import Row"
+        "import jaxsample as js\nfrom jaxsample import demo\ndef f():\n  from jaxsample._draw.seam import Row"
     )
     assert list(imported_parts(source)) == ["__init__", "demo", "_draw"]
 

@@ -8,6 +8,7 @@ import jaxsample as js
 from jaxsample import SamplingParams
 from jaxsample._params.admission import resolve
 from jaxsample._sampler.compile import pin_for
+from tests.implementations import preferred
 from tests.sampler import shared
 
 CONFIG = js.SamplerConfig(vocab_size=3000, eos_token_ids=[0], thinking=js.ThinkingMarkers([1], [2]))
@@ -43,7 +44,8 @@ def signature(batch):
 
 
 def program(batch):
-    return str(jax.make_jaxpr(js.sample)(LOGITS, batch, HISTORY, HISTORY))
+    with preferred("xla"):
+        return str(jax.make_jaxpr(js.sample)(LOGITS, batch, HISTORY, HISTORY))
 
 
 @pytest.mark.parametrize("name", FIELDS)

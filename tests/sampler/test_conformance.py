@@ -8,7 +8,7 @@ import pytest
 
 import jaxsample as js
 from jaxsample._params.admission import resolve
-from jaxsample._sampler.compile import pack
+from jaxsample._sampler.packing import pack
 from tests import conformance
 from tests.sampler import shared
 

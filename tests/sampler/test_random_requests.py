@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jaxsample as js
-from jaxsample._draw import schedule
 from tests.draw import rows
+from tests.implementations import preferred
 
 ROWS, TRIALS = 24, 8
 COMMON_IDS = 8  # Lists and histories take most of their ids from so few that they meet.
@@ -116,7 +116,7 @@ def unusual_flags():
 
 CASES = {
     "unpinned, unaligned and masked, with vllm's noise": {
-        "schedule": schedule.CPU,
+        "implementation": None,
         "config": {
             "vocab_size": 300,
             "logprobs_mode": "processed_logits",
@@ -128,7 +128,7 @@ CASES = {
         "has_mask": True,
     },
     "unpinned, padded and in lockstep, under x64": {
-        "schedule": schedule.ACCELERATOR,
+        "implementation": "xla",
         "config": {
             "vocab_size": 1000,
             "logprobs_mode": "raw_logits",
@@ -139,7 +139,7 @@ CASES = {
         "has_mask": True,
     },
     "pinned, by uniforms": {
-        "schedule": schedule.CPU,
+        "implementation": None,
         "config": {"vocab_size": 2048, "pin": {"frequency_penalty", "logprobs"}},
         "fields": DRAW | {"frequency_penalty", "logprobs", "structured_outputs"},
         "dtype": np.float16,
@@ -161,7 +161,7 @@ def test_sample_gives_the_results_of_the_reference(case):
             keywords["grammar_mask"] = np.bitwise_or(*rng.integers(2**32, size=size, dtype=np.uint32))
         if case.get("has_uniforms"):
             keywords["uniforms"] = np.float32([0, 1, np.nan, *rng.random(ROWS - 3)])
-        with case.get("flags", contextlib.nullcontext)(), schedule.forced(case["schedule"]):
+        with case.get("flags", contextlib.nullcontext)(), preferred(case["implementation"]):
             call = random_call(rng, config, case.get("fields", EVERYTHING), *shapes)
             actual = js.sample(*call, **keywords)
             expected = js.reference.sample(*call, **keywords)

@@ -10,8 +10,8 @@ import scipy.stats
 
 import jaxsample as js
 from jaxsample import SamplingParams, Status
-from jaxsample._draw import schedule
 from jaxsample._draw.keys import seed_words
+from tests.implementations import preferred
 from tests.serving import traffic
 from tests.serving.traffic import Request
 
@@ -54,7 +54,7 @@ def by_step(state, slots, logits, drafts, masks):
 
 def by_verify(state, slots, logits, drafts, masks):
     batch, prompt, output = traffic.row_of(jax.device_get((state.batch, state.prompt, state.output)), slots)
-    with schedule.forced(schedule.ACCELERATOR):
+    with preferred("xla"):
         return None, js.verify(logits, drafts, batch, prompt, output, grammar_mask=masks)
 
 
@@ -146,9 +146,8 @@ def many_seeds():
     """A batch with a row for each seed."""
     one = js.compile_params([SamplingParams(seed=0)], SMALL)
     batch = jax.tree.map(lambda leaf: np.repeat(leaf, SEEDS, axis=0), jax.device_get(one))
-    batch = batch.replace(_streams=batch._streams._replace(words=seed_words(np.arange(SEEDS))))
-    with schedule.forced(schedule.CPU):  # So many rows are worth optimized code, so it is compiled here.
-        classic(batch, drawn_from(batch, TARGET), TARGET)
+    batch = batch.replace(_seeds=batch._seeds._replace(words=seed_words(np.arange(SEEDS))))
+    classic(batch, drawn_from(batch, TARGET), TARGET)
     return batch
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxsample as js
 from jaxsample._params.admission import resolve
-from jaxsample._sampler.compile import pack
+from jaxsample._sampler.packing import pack
 
 VOCAB_SIZE, WIDTH, MAX_MODEL_LEN = 300, 304, 40
 
@@ -129,9 +129,9 @@ class Request:
     def _batch(self):
         """That of `compile_params`, made on the host so that it adds nothing to a count of compilations."""
         batch = pack([resolve(self.params, UNPINNED)], UNPINNED, None)
-        if batch._streams is None or self.params.seed is not None:
+        if batch._seeds is None or self.params.seed is not None:
             return batch
-        return batch.replace(_streams=batch._streams._replace(words=self.key[None]))
+        return batch.replace(_seeds=batch._seeds._replace(words=self.key[None]))
 
     def expected(self, drafts=()):
         """The reference's next row, for this request alone and with no pin, after these further tokens."""

@@ -2,11 +2,14 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
 from jaxsample._draw.arithmetic import LOG2_E
+from jaxsample._draw.seam import Stats
 from jaxsample._draw.status import Status
+from jaxsample._tokens import PAD
 from jaxsample.reference._arithmetic import Floats, floats, log2, mass, multiply, reciprocal
 from jaxsample.reference._noise import Noise
 
@@ -23,7 +26,7 @@ def status_of(logits: Floats) -> Status:
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class Filters:
     """One row's settings. Each float is a float32 value."""
 
     temperature: float = 1.0
@@ -64,6 +67,19 @@ class Settings:
             ids = ids[: max(1, is_in_nucleus.sum())]
         return np.sort(ids)
 
+    def stats(self, logits: Floats, token: int, max_kept: int | None) -> tuple[float, float, int, list[int]]:
+        """The token's logprob, the entropy, the number of kept ids, and the first `max_kept` of them."""
+        ids = np.array([logits.argmax()]) if self.is_greedy else self.kept(logits)
+        scaled = (logits[ids].astype(np.float64) - logits.max()) / (1 if self.is_greedy else self.temperature)
+        logprobs = scaled - np.log(np.exp(scaled).sum())
+        entropy = -(np.exp(logprobs) * logprobs).sum()
+        likeliest = ids[order(logits[ids])][: max_kept or 0].tolist()
+        return logprobs[ids == token].max(initial=-np.inf), entropy, len(ids), likeliest
+
+    def fits(self, max_kept: int | None, vocab_size: int) -> bool:
+        """Whether a record of `max_kept` ids holds all that can be kept."""
+        return max_kept is None or self.is_greedy or max_kept >= vocab_size or 0 < self.top_k <= max_kept
+
     def race(self, logits: Floats, noise: Noise) -> int:
         """The kept id with the least `depth + log2(E)`; the lowest on a tie."""
         if self.is_greedy:
@@ -86,3 +102,11 @@ def only(logits: Floats, ids: np.ndarray) -> Floats:
     row = np.full_like(logits, -np.inf)
     row[ids] = logits[ids]
     return row
+
+
+def stats_of(filters: Filters, logits: Floats, token: int | None, max_kept: int | None) -> Stats:
+    """One row's statistics as arrays. A failed row has no token."""
+    logprob, entropy, count, ids = (0, 0, 0, []) if token is None else filters.stats(logits, token, max_kept)
+    kept_ids = None if max_kept is None else np.array(ids + [PAD] * (max_kept - len(ids)), np.int32)
+    arrays: Any = floats(logprob), floats(entropy), np.int32(count), kept_ids
+    return Stats(*arrays)

@@ -10,10 +10,9 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxsample._draw.blocks import sum_blocks
+from jaxsample._draw.filters import Weight
 from jaxsample._draw.shard import BLOCK, Shard
-
-Weight = tuple[jax.Array, jax.Array]
+from jaxsample._draw.xla.blocks import sum_blocks
 
 LIMBS = 6
 _BITS = 12

@@ -6,14 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsample._draw import wide
 from jaxsample._draw.arithmetic import flush, from_bits, to_bits
-from jaxsample._draw.blocks import sum_blocks
-from jaxsample._draw.filters import ALL_MASS, Filters, mass
+from jaxsample._draw.branching import select
+from jaxsample._draw.filters import ALL_MASS, Filters, Weight, mass
 from jaxsample._draw.manual_axes import vary_like
-from jaxsample._draw.row import Row, Token
-from jaxsample._draw.schedule import select
 from jaxsample._draw.shard import BLOCK
+from jaxsample._draw.xla import exact_sum
+from jaxsample._draw.xla.blocks import sum_blocks
+from jaxsample._draw.xla.lockstep import when
+from jaxsample._draw.xla.row import Row, Token
 
 # A top-k up to this size is served from the head of the row. Any other is exact too, by another way.
 HEAD = 64
@@ -31,61 +32,59 @@ class Truncation:
     """A row's filters.
 
     Attributes:
-        settings: The row's settings.
+        filters: The row's temperature and filters.
         first: Its rank 0.
     """
 
-    settings: Filters
+    filters: Filters
     first: Token
 
     def depth(self, tokens: Token, end: Token = NO_END) -> jax.Array:
         """The tokens' depth; inf for those that min-p cuts, or that do not come before `end`."""
-        depth = self.settings.depth(tokens.logit, self.first.logit)
+        depth = self.filters.depth(tokens.logit, self.first.logit)
         return depth if end is NO_END else jnp.where(tokens.is_before(end), depth, jnp.inf)
 
     @property
     def uses_head(self) -> jax.Array | bool:
-        top_k = self.settings.top_k
+        top_k = self.filters.top_k
         return False if top_k is None else (top_k > 0) & (top_k <= HEAD)
 
     @property
     def uses_large_top_k(self) -> jax.Array | bool:
-        return False if self.settings.top_k is None else self.settings.top_k > HEAD
+        return False if self.filters.top_k is None else self.filters.top_k > HEAD
 
     @property
     def uses_top_p(self) -> jax.Array | bool:
-        return False if self.settings.top_p is None else self.settings.top_p < ALL_MASS
+        return False if self.filters.top_p is None else self.filters.top_p < ALL_MASS
 
     def kept_in_head(self, head: Token) -> jax.Array:
         """Which of the row's first `HEAD` tokens its filters keep, if it `uses_head`."""
-        assert self.settings.top_k is not None
-        kept = jnp.arange(HEAD, dtype=jnp.int32) < self.settings.top_k
-        if self.settings.top_p is None:
+        assert self.filters.top_k is not None
+        kept = jnp.arange(HEAD, dtype=jnp.int32) < self.filters.top_k
+        if self.filters.top_p is None:
             return kept
-        sums = wide.running_sums(mass(jnp.where(kept, self.depth(head), jnp.inf)))
+        sums = exact_sum.running_sums(mass(jnp.where(kept, self.depth(head), jnp.inf)))
         in_nucleus = self._in_nucleus(sums[:, :-1], sums[:, -1])
         return kept & (in_nucleus | ~self.uses_top_p)
 
     def _limit(self, total: jax.Array) -> jax.Array:
         """Top-p keeps a token if the mass before it is less than this. It is not 0, so rank 0 is kept."""
-        assert self.settings.top_p is not None
-        return wide.fraction(total, self.settings.top_p).at[0].add(self.settings.top_p == 0)
+        assert self.filters.top_p is not None
+        return exact_sum.fraction(total, self.filters.top_p).at[0].add(self.filters.top_p == 0)
 
     def _in_nucleus(self, before: jax.Array, total: jax.Array) -> jax.Array:
-        return wide.less(before, self._limit(total))
+        return exact_sum.less(before, self._limit(total))
 
     def is_in_top_p(self, row: Row, token: Token, top_k_end: Token) -> jax.Array:
         """Whether top-p keeps a token, by one pass over the row in floats unless the call is close."""
-        assert self.settings.top_p is not None
+        assert self.filters.top_p is not None
 
         def exactly(row: Row) -> jax.Array:
             tokens = row.read_all()
             masses = mass(self.depth(tokens, top_k_end))
-            before = wide.total(wide.restrict(masses, tokens.is_before(token)), row.shard)
-            return self._in_nucleus(before, wide.total(masses, row.shard))
+            before = exact_sum.total(exact_sum.restrict(masses, tokens.is_before(token)), row.shard)
+            return self._in_nucleus(before, exact_sum.total(masses, row.shard))
 
-        if row.schedule.lockstep:
-            return exactly(row)  # One fused pass either way, and a branch would cost more than it saves.
         with jax.named_scope("filter"):
             tokens = row.read_all()
             masses = jnp.exp2(-self.depth(tokens, top_k_end))
@@ -93,41 +92,41 @@ class Truncation:
                 row.shard.sum(jax.lax.optimization_barrier(part.reshape(-1, BLOCK).sum(-1)).sum())
                 for part in (jnp.where(tokens.is_before(token), masses, np.float32(0)), masses)
             )
-            excess = before / total - self.settings.top_p.astype(jnp.float32) / ALL_MASS
-        return row.when(jnp.abs(excess) <= _FLOAT_SUM_ERROR, exactly, excess < 0)
+            excess = before / total - self.filters.top_p.astype(jnp.float32) / ALL_MASS
+        return when(row, jnp.abs(excess) <= _FLOAT_SUM_ERROR, exactly, excess < 0)
 
     def large_top_k_end(self, row: Row) -> Token:
-        assert self.settings.top_k is not None
+        assert self.filters.top_k is not None
         ones = (row.read_all().logit > -jnp.inf).astype(jnp.int32)
-        return _search(row, (jnp.zeros_like(ones), ones), wide.of_count(self.settings.top_k))
+        return _search(row, (jnp.zeros_like(ones), ones), exact_sum.of_count(self.filters.top_k))
 
     def end(self, row: Row) -> Token:
         """The first place in the order that top-k and top-p do not keep."""
         end = NO_END
-        if self.settings.top_k is not None:
-            end = row.when(self.uses_large_top_k, self.large_top_k_end, end)
-        return row.when(self.uses_head | self.uses_top_p, lambda row: self._end_by_head(row, end), end)
+        if self.filters.top_k is not None:
+            end = when(row, self.uses_large_top_k, self.large_top_k_end, end)
+        return when(row, self.uses_head | self.uses_top_p, lambda row: self._end_by_head(row, end), end)
 
     def _end_by_head(self, row: Row, top_k_end: Token) -> Token:
         head, end = row.head(HEAD), top_k_end
-        if self.settings.top_k is not None:
+        if self.filters.top_k is not None:
             end = _after_last(head, self.kept_in_head(head))
-        if self.settings.top_p is None:
+        if self.filters.top_p is None:
             return end
-        return row.when(~jnp.asarray(self.uses_head), lambda row: self._top_p_end(row, head, top_k_end), end)
+        return when(row, ~jnp.asarray(self.uses_head), lambda row: self._top_p_end(row, head, top_k_end), end)
 
     def _top_p_end(self, row: Row, head: Token, top_k_end: Token) -> Token:
         masses = mass(self.depth(row.read_all(), top_k_end))
-        limit = self._limit(wide.total(masses, row.shard))
-        kept = wide.less(wide.running_sums(mass(self.depth(head)))[:, :-1], limit)
-        return row.when(kept[-1], lambda row: _search(row, masses, limit), _after_last(head, kept))
+        limit = self._limit(exact_sum.total(masses, row.shard))
+        kept = exact_sum.less(exact_sum.running_sums(mass(self.depth(head)))[:, :-1], limit)
+        return when(row, kept[-1], lambda row: _search(row, masses, limit), _after_last(head, kept))
 
     def kept(self, row: Row) -> Token:
         """The row's tokens, with the logits of those that any filter cuts at -inf."""
         tokens = row.read_all()
         kept = tokens.is_before(self.end(row))
-        if self.settings.max_depth is not None:
-            kept &= self.depth(tokens) <= self.settings.max_depth
+        if self.filters.max_depth is not None:
+            kept &= self.depth(tokens) <= self.filters.max_depth
         return Token(jnp.where(kept, tokens.logit, -jnp.inf), tokens.id)
 
 
@@ -150,20 +149,22 @@ def _in_order(bits: jax.Array) -> jax.Array:
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
-def _search(row: Row, weight: wide.Weight, limit: jax.Array) -> Token:
+def _search(row: Row, weight: Weight, limit: jax.Array) -> Token:
     """The end of the tokens that have less than `limit` of weight before them, by bisection of the logit."""
     logits = row.read_all().logit
     ordered = _in_order(to_bits(logits))
 
     def total_from(lowest: jax.Array) -> jax.Array:
-        return wide.total(wide.restrict(weight, ordered >= lowest), row.shard)
+        return exact_sum.total(exact_sum.restrict(weight, ordered >= lowest), row.shard)
 
     def halve(_: jax.Array, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         low, high = bounds
         middle = (low >> 1) + (high >> 1) + (low & high & 1)
-        return select(wide.less(total_from(middle), limit), (low, middle), (middle, high))
+        return select(exact_sum.less(total_from(middle), limit), (low, middle), (middle, high))
 
     infinity = _in_order(to_bits(jnp.float32(-jnp.inf))), to_bits(jnp.float32(jnp.inf))
     border, above = jax.lax.fori_loop(0, 32, halve, vary_like(infinity, row.table))
-    last = wide.locate(wide.restrict(weight, ordered == border), limit - total_from(above), row.shard)
+    last = exact_sum.locate(
+        exact_sum.restrict(weight, ordered == border), limit - total_from(above), row.shard
+    )
     return Token(flush(from_bits(_in_order(border))), last + 1)

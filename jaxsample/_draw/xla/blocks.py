@@ -18,14 +18,14 @@ def _nan_to_inf(x: jax.Array) -> jax.Array:
 
 
 def _masked(logits: jax.Array, shard: Shard) -> jax.Array:
-    return shard.mask(widen(logits), shard.ids(logits.shape[-1])[None])
+    return shard.mask(widen(logits), shard.aligned_ids()[None])
 
 
 def _cpu_maxima(logits: jax.Array, shard: Shard) -> jax.Array:
     # XLA's fast reduction drops NaN, and whatever feeds it is written out first. So an elementwise fold,
     # which keeps NaN, makes the one trip to memory and leaves the reduction an eighth of the data.
     shape = (-1, shard.num_blocks, _CPU_FOLD, BLOCK // _CPU_FOLD)
-    parts, ids = logits.reshape(shape), shard.ids(logits.shape[-1]).reshape(shape)
+    parts, ids = logits.reshape(shape), shard.aligned_ids().reshape(shape)
     folded = functools.reduce(
         lambda a, b: jnp.where((a > b) | jnp.isnan(a), a, b),
         (shard.mask(widen(parts[:, :, part]), ids[:, :, part]) for part in range(_CPU_FOLD)),
@@ -43,7 +43,7 @@ def _tiles(logits: jax.Array) -> jax.Array:
 
 
 def _tpu_maxima(logits: jax.Array, shard: Shard) -> jax.Array:
-    ids = shard.ids(logits.shape[-1]).reshape(1, -1, 1, BLOCK)
+    ids = shard.aligned_ids().reshape(1, -1, 1, BLOCK)
     maxima = _nan_to_inf(shard.mask(widen(_tiles(logits)), ids)).max(-1)
     return maxima.transpose(0, 2, 1).reshape(len(logits), -1)
 
@@ -76,17 +76,17 @@ def read_blocks(logits: jax.Array, row: jax.Array, blocks: jax.Array) -> jax.Arr
     """Some blocks `[n]` of one row of `[R, W]`, as float32 `[n, BLOCK]`."""
 
     def plain() -> jax.Array:
-        return read_rows(logits.reshape(-1, BLOCK), row * (logits.shape[1] // BLOCK) + blocks)
+        return _read_rows(logits.reshape(-1, BLOCK), row * (logits.shape[1] // BLOCK) + blocks)
 
     def tiled() -> jax.Array:
         tile = (row >> 3) * (logits.shape[1] // BLOCK) + blocks
-        return read_rows(_tiles(logits).reshape(-1, BLOCK), tile * _TPU_TILE_ROWS + (row & 7))
+        return _read_rows(_tiles(logits).reshape(-1, BLOCK), tile * _TPU_TILE_ROWS + (row & 7))
 
     return plain() if len(logits) % _TPU_TILE_ROWS else lax.platform_dependent(tpu=tiled, default=plain)
 
 
 @jax.jit
-def read_rows(table: jax.Array, indices: jax.Array) -> jax.Array:
+def _read_rows(table: jax.Array, indices: jax.Array) -> jax.Array:
     """`table[indices]` as float32, for indices in range."""
 
     def plain(table: jax.Array, indices: jax.Array) -> jax.Array:

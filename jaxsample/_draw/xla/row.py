@@ -1,21 +1,19 @@
-"""One row of logits, read by blocks, with the control flow that suits its schedule."""
+"""One row of logits, read by blocks."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxsample._draw.arithmetic import flush, widen
-from jaxsample._draw.blocks import block_maxima, read_blocks, read_rows
+from jaxsample._draw.branching import take
 from jaxsample._draw.manual_axes import vary_like
-from jaxsample._draw.schedule import Schedule, select, take
 from jaxsample._draw.shard import BLOCK, NO_ID, Shard
-
-T = TypeVar("T")
+from jaxsample._draw.xla.blocks import block_maxima, read_blocks
 
 _GROUP = 16  # Two selections among few tokens are quicker than one among many.
 
@@ -42,104 +40,71 @@ def _read(table: jax.Array, index: jax.Array, blocks: jax.Array, shard: Shard) -
     return Token(shard.mask(flush(read_blocks(table, index, blocks)), ids), ids)
 
 
-def first_token(table: jax.Array, index: jax.Array, maxima: jax.Array, shard: Shard) -> Token:
-    """Rank 0 of one row of a table."""
+def _first_token(table: jax.Array, index: jax.Array, maxima: jax.Array, shard: Shard) -> Token:
     top, tokens = shard.max(maxima.max()), _read(table, index, lax.argmax(maxima, 0, jnp.int32)[None], shard)
     return Token(top, shard.min(lowest(tokens.id, tokens.logit == top)))
 
 
-@dataclasses.dataclass(frozen=True)
-class Row:
-    """A row of logits, and the maxima of its blocks. Most work reads a few blocks and never copies the row.
+class Survey(NamedTuple):
+    """What one pass over the logits finds. For a batch, each field has a first axis `[R]`.
 
     Attributes:
-        table: Aligned logits `[R, W]`, as they were given.
-        index: Which row of the table this is.
-        whole: That row `[W]`, if it is at hand without a copy.
-        maxima: float32 `[num_blocks]`.
+        logits: The aligned row `[W]`, in the dtype that it was given in.
+        maxima: float32 `[num_blocks]`: each block's greatest logit.
         first: Rank 0. Its logit is +inf if the row holds NaN or +inf, and -inf if nothing is left.
+    """
+
+    logits: jax.Array
+    maxima: jax.Array
+    first: Token
+
+    @classmethod
+    def of(cls, logits: jax.Array, shard: Shard) -> Self:
+        """Surveys a shard's columns, `[R, width]`."""
+        return cls.of_aligned(shard.align(logits), shard)
+
+    @classmethod
+    def of_aligned(cls, table: jax.Array, shard: Shard) -> Self:
+        maxima, indices = block_maxima(table, shard), jnp.arange(len(table), dtype=jnp.int32)
+        return cls(
+            table, maxima, jax.vmap(lambda i, own: _first_token(table, i, own, shard))(indices, maxima)
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """A row of logits. Most work reads a few of its blocks from the batch's table, and never copies it.
+
+    Attributes:
+        table: Aligned logits `[R, W]`.
+        index: Which row of the table this is.
+        survey: The row's own part of the table's survey.
         shard: Which ids the columns are.
-        schedule: How this row shares the device with others.
-        active: Whether the result is wanted. In lockstep a row also runs branches that only others need,
-            and this flag keeps it from prolonging them.
+        active: Whether the result is wanted; see `lockstep`.
     """
 
     table: jax.Array
     index: jax.Array
-    whole: jax.Array | None
-    maxima: jax.Array
-    first: Token
+    survey: Survey
     shard: Shard
-    schedule: Schedule
     active: jax.Array
 
-    @classmethod
-    def of(cls, logits: jax.Array, shard: Shard, schedule: Schedule, active: jax.Array) -> Self:
-        """Makes a row from aligned logits `[W]`."""
-        table, index = logits[None], jnp.int32(0)
-        maxima = block_maxima(table, shard)[0]
-        return cls(
-            table, index, logits, maxima, first_token(table, index, maxima, shard), shard, schedule, active
-        )
+    @property
+    def maxima(self) -> jax.Array:
+        return self.survey.maxima
+
+    @property
+    def first(self) -> Token:
+        return self.survey.first
 
     def with_logits(self, logits: jax.Array) -> "Row":
-        return Row.of(vary_like(logits, self.table), self.shard, self.schedule, self.active)
+        """This row with other aligned logits, `[W]`."""
+        table = vary_like(logits, self.table)[None]
+        survey = jax.tree.map(lambda x: x[0], Survey.of_aligned(table, self.shard))
+        return Row(table, jnp.int32(0), survey, self.shard, self.active)
 
     def only_if(self, wanted: jax.Array) -> "Row":
         return dataclasses.replace(self, active=self.active & wanted)
-
-    def when(
-        self,
-        wanted: jax.Array | bool,
-        f: Callable[["Row"], T],
-        otherwise: T,
-        *,
-        likely: bool = False,
-        is_neutral: bool = False,
-    ) -> T:
-        """`f(self)` if it is wanted, else `otherwise`. A Python bool decides while tracing.
-
-        If it is `likely` that some row wants it, lockstep does without a branch, which makes a GPU wait. If
-        `f` `is_neutral`, it returns `otherwise` for an inactive row, and lockstep need not select.
-        """
-        if isinstance(wanted, bool):
-            return f(self) if wanted else otherwise
-        row, otherwise = self.only_if(wanted), vary_like(otherwise, self.table)
-
-        def run() -> T:
-            result = vary_like(f(row), self.table)
-            return (
-                select(row.active, result, otherwise) if self.schedule.lockstep and not is_neutral else result
-            )
-
-        if likely and self.schedule.lockstep:
-            return run()
-        return lax.cond(self.schedule.some_row(row.active), run, lambda: otherwise)
-
-    def either(self, needed: jax.Array, general: Callable[["Row"], T], simple: Callable[["Row"], T]) -> T:
-        """`general(self)`, which is right for any row, if it is needed; else `simple(self)`."""
-        return lax.cond(
-            self.schedule.some_row(self.active & needed),
-            lambda: vary_like(general(self), self.table),
-            lambda: vary_like(simple(self), self.table),
-        )
-
-    def repeat(
-        self, unfinished: Callable[[T], jax.Array], f: Callable[["Row", T], T], state: T, likely: bool = False
-    ) -> T:
-        """`while unfinished(state): state = f(self, state)`. The first trip may be `likely`, as in `when`."""
-
-        def body(state: T) -> T:
-            if not self.schedule.lockstep:
-                return vary_like(f(self, state), self.table)
-            row = self.only_if(unfinished(state))
-            return vary_like(select(row.active, f(row, state), state), self.table)
-
-        def condition(state: T) -> jax.Array:
-            return self.schedule.some_row(self.active & unfinished(state))
-
-        state = vary_like(state, self.table)
-        return lax.while_loop(condition, body, body(state) if likely and self.schedule.lockstep else state)
 
     def read(self, blocks: jax.Array) -> Token:
         """The tokens `[n, BLOCK]` of some of this shard's blocks `[n]`."""
@@ -147,9 +112,8 @@ class Row:
 
     def read_all(self) -> Token:
         """All of this shard's tokens, `[W]`."""
-        ids = self.shard.ids(self.table.shape[1])
-        logits = read_rows(self.table, self.index) if self.whole is None else widen(self.whole)
-        return Token(self.shard.mask(flush(logits), ids), ids)
+        ids = self.shard.aligned_ids()
+        return Token(self.shard.mask(flush(widen(self.survey.logits)), ids), ids)
 
     def find(self, token_id: jax.Array) -> Token:
         """The token with this id."""

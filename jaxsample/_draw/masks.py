@@ -1,0 +1,30 @@
+"""Packed masks, as llguidance makes them: bit `t % 32` of word `t // 32` allows token `t`."""
+
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsample._draw.shard import Shard
+
+_WORD = 32
+
+
+def mask_words(vocab_size: int) -> int:
+    return -(-vocab_size // _WORD)
+
+
+def pack_ids(ids: Iterable[int], vocab_size: int) -> np.ndarray:
+    """The mask int32 `[ceil(V / 32)]` that allows some ids."""
+    bits = np.zeros(_WORD * mask_words(vocab_size), bool)
+    bits[list(ids)] = True
+    return np.packbits(bits, bitorder="little").view("<i4")
+
+
+def unpack_mask(mask: jax.Array, shard: Shard) -> jax.Array:
+    """int32 `[R, words]` to bool `[R, W]`, for a shard's columns. Ids past the last word are not allowed."""
+    places = (shard.aligned_ids() // _WORD)[::_WORD]
+    words = mask.at[:, places].get(mode="fill", fill_value=0)
+    bits = (words[..., None] >> jnp.arange(_WORD, dtype=jnp.int32)[None, None]) & 1
+    return shard.unalign(bits.reshape(len(mask), -1)) == 1
