@@ -2,6 +2,7 @@
 
 import enum
 import math
+import operator
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Self
 
@@ -26,6 +27,7 @@ from jaxsample._params.fields import (
 from jaxsample._params.frozen import FrozenDict, FrozenList, freeze
 from jaxsample._params.generation_config import with_model_defaults
 from jaxsample._params.json_text import JsonObject
+from jaxsample._params.outputs import for_one_output
 from jaxsample._params.repetition import RepetitionDetectionParams
 from jaxsample._params.structured import StructuredOutputsParams
 from jaxsample._params.validated import Validated, field, flag, nested
@@ -257,10 +259,22 @@ class SamplingParams(Validated):
         return stored.write(self)
 
     def children(self) -> list[Self]:
-        """The `n` one-row requests. They keep the seed, and count `sample_index` up from this request's."""
+        """The `n` one-row requests. They keep the seed, and count `sample_index` up from this request's.
+
+        With `n > 1`, each gets its own copy of any host processor that has a `clone` method.
+        """
         if self.n > MAX_CHILDREN:
             raise ParameterError("n", self.n, f"is over the limit of {MAX_CHILDREN}. Ask for fewer outputs.")
-        return [self._unchecked(n=1, sample_index=self.sample_index + index) for index in range(self.n)]
+        return [self._child(index) for index in range(self.n)]
+
+    def _child(self, index: int) -> Self:
+        changes: dict[str, Any] = {"n": 1, "sample_index": self.sample_index + index}
+        if self.n > 1:
+            processors = tuple(map(for_one_output, self.logits_processors))
+            # Packing recognises siblings by the identity of their fields, so an unchanged tuple is kept.
+            if any(map(operator.is_not, processors, self.logits_processors)):
+                changes["logits_processors"] = processors
+        return self._unchecked(**changes)
 
     @property
     def sampling_type(self) -> SamplingType:

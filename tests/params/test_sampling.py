@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxsample as js
 from jaxsample._params.beam import BeamSearchParams
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.errors import ParameterError
@@ -156,6 +157,20 @@ def test_a_clone_is_checked_and_derived_afresh():
 def test_children_count_up_from_the_index_of_their_parent():
     assert EVERYTHING.children() == [EVERYTHING.clone(n=1, sample_index=index) for index in (3, 4)]
     assert refused(SamplingParams(n=10**9).children).parameter == "n"
+
+
+def test_each_of_several_children_gets_a_clone_of_a_host_processor():
+    class Counter:
+        def __call__(self, output, logits):
+            return logits
+
+        def clone(self):
+            return Counter()
+
+    params = SamplingParams(n=2, logits_processors=[halve, js.on_host(Counter())])
+    assert len({request.logits_processors[1].function for request in (params, *params.children())}) == 3
+    for sharing in (params.clone(n=1), params.clone(logits_processors=[halve])):
+        assert all(child.logits_processors is sharing.logits_processors for child in sharing.children())
 
 
 def test_every_field_survives_strict_json_and_pickle():
