@@ -8,8 +8,9 @@ import numpy as np
 
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.errors import ParameterError
-from jaxsample._text.grammar import Grammar, next_token_masks, prepare_vocabulary
-from jaxsample._text.stream import RequestStream
+from jaxsample._text.grammar import Grammar, next_token_masks
+from jaxsample._text.grammar.compiler import prepare
+from jaxsample._text.stream import RequestStream, config_of, grammar_of
 from jaxsample._text.tokenizer import backend_of
 
 Row = RequestStream | tuple[RequestStream, int] | None
@@ -23,7 +24,7 @@ def prepare_grammars(tokenizer: Any, config: SamplerConfig) -> None:
     """
     backend = backend_of(tokenizer)
     with contextlib.suppress(ImportError, ParameterError):
-        prepare_vocabulary(backend, config)
+        prepare(backend, config)
 
 
 def grammar_mask(
@@ -74,7 +75,7 @@ def _grammar_of(row: Row, config: SamplerConfig) -> Grammar | None:
             pass
         case _:
             raise ParameterError("rows", row, "must be a stream, None, or (stream, index) where n > 1.")
-    if stream._config.vocab_size != config.vocab_size:
-        rule = f"differs from a stream's, {stream._config.vocab_size}. Use one config for both."
+    if config_of(stream).vocab_size != config.vocab_size:
+        rule = f"differs from a stream's, {config_of(stream).vocab_size}. Use one config for both."
         raise ParameterError("vocab_size", config.vocab_size, rule)
-    return None if stream.is_finished(index) else stream._completion(index).grammar
+    return grammar_of(stream, index)

@@ -7,7 +7,7 @@ import pytest
 
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.thinking import ThinkingMarkers
-from jaxsample._text import grammar
+from jaxsample._text.grammar import compiler
 from jaxsample._text.masks import grammar_mask
 from tests.text.helpers import (
     CONFIG,
@@ -101,10 +101,10 @@ def test_a_trigger_may_be_a_special_token_or_only_look_like_one(trigger):
     assert not accepts({"structural_tag": tag}, f"Hi {trigger}7!")
 
 
-def test_a_special_token_is_written_bare_in_lark_and_is_an_error_in_quotes():
+def test_a_special_token_is_written_bare_in_lark_and_is_spelled_out_in_quotes():
     assert accepts({"grammar": 'start: "a" <repo_name>'}, "a<repo_name>")
     (output,) = random_walk([stream(structured_outputs={"grammar": 'start: "a<repo_name>"'})], seed=0)
-    assert (output.text, output.finish_reason) == ("a", "error")
+    assert (output.text, output.finish_reason) == ("a<repo_name>", "stop")
 
 
 @pytest.mark.parametrize(
@@ -221,7 +221,7 @@ def test_requests_share_a_compiled_grammar_in_a_bounded_cache(monkeypatch):
         patch.setattr(llguidance, "LLMatcher", None)
         patch.setattr(llguidance, "LLTokenizer", None)
         assert accepts({"regex": "shared"}, "shared", stop_token_ids=[7])
-    assert grammar._matcher.cache_info().maxsize == 64
+    assert compiler._compiled.cache_info().maxsize == 64
 
 
 def test_a_batch_mixes_free_finished_and_repeated_rows_and_gets_a_new_array():
@@ -292,3 +292,16 @@ class TestThinking:
     @pytest.mark.parametrize("tokens", [[ONE, TWO], [*START, WORD, *END, TWO, TWO]])
     def test_a_token_that_could_begin_either_leaves_both_open(self, tokens):
         assert self.stream(PROMPT).push([*tokens, EOS]).outputs[0].finish_reason == "stop"
+
+    @pytest.mark.parametrize(
+        ("prompt", "expected"),
+        [
+            ([*START, WORD, *END, WORD, EOS, WORD], {TWO, ONE}),
+            ([*START, WORD, EOS, WORD], {TWO, ONE}),
+            ([*START, *END, EOS], {TWO, ONE}),
+            ([*START, *END, EOS, *START, *END], {TWO}),
+            ([*START, *END, EOS, *START], set(range(49152)) - {EOS}),
+        ],
+    )
+    def test_only_the_current_turn_decides_where_the_grammar_starts(self, prompt, expected):
+        assert allowed(self.stream(prompt, {"choice": ["2"]})) == expected
