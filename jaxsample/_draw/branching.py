@@ -36,6 +36,12 @@ def if_any_or_on_gpu(wanted: jax.Array, f: Callable[[], T], otherwise: T, like: 
     return if_any(wanted | on_gpu, f, otherwise, like)
 
 
+def if_any_with_effect(wanted: jax.Array, f: Callable[[], T], otherwise: T) -> T:
+    """`if_any` for work with a side effect, as a loop of one trip or none. `vmap` allows none in a `cond`."""
+    start = any_row(wanted), vary_like(otherwise, wanted)
+    return lax.while_loop(lambda loop: loop[0], lambda loop: (~loop[0], vary_like(f(), wanted)), start)[1]
+
+
 def select(condition: jax.Array, a: T, b: T) -> T:
     """`jnp.where` over two pytrees. The condition has the leading axes of each leaf."""
     return jax.tree.map(

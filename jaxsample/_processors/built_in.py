@@ -44,6 +44,15 @@ class EditingProcessor(BuiltInProcessor):
         return apply_edits(EditedLogits(logits, edits=self.edits(context)), context.shard)
 
 
+@jax.custom_jvp
+def with_gradient_of(model: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, with the gradient of `model`. A setting that is skipped when it is neutral still has one."""
+    return value
+
+
+with_gradient_of.defjvps(lambda tangent, *_: tangent, None)
+
+
 @jit_by_class()
 def _apply_to_one_row(*arguments: object) -> jax.Array:
     processor, prompt, output, logits = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], arguments)

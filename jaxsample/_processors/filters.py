@@ -11,7 +11,7 @@ from jaxsample._draw.seam import DrawInputs, Randomness
 from jaxsample._draw.status import Status, fail
 from jaxsample._draw.xla.edits import scale
 from jaxsample._features.context import Context, Values
-from jaxsample._processors.built_in import BuiltInProcessor
+from jaxsample._processors.built_in import BuiltInProcessor, with_gradient_of
 from jaxsample._pytrees import pytree_dataclass
 
 
@@ -25,14 +25,6 @@ def keep(logits: jax.Array, context: Context, **settings: jax.Array) -> jax.Arra
     assert drawn.kept is not None
     kept = jnp.where(drawn.kept | (drawn.status != 0)[:, None], logits, -jnp.inf)
     return jnp.where(filters.is_valid[:, None], kept, jnp.nan)
-
-
-@jax.custom_jvp
-def _with_gradient_of(model: jax.Array, value: jax.Array) -> jax.Array:
-    return value
-
-
-_with_gradient_of.defjvps(lambda tangent, *_: tangent, None)
 
 
 @pytree_dataclass
@@ -53,7 +45,7 @@ class Temperature(BuiltInProcessor):
         factor = reciprocal(jnp.where(is_greedy, 1, temperature))[:, None]
         # A guarded product changes some logits even if its factor is 1, but its gradient is right there too.
         scaled = scale(logits, factor)
-        scaled = jnp.where(temperature[:, None] == 1, _with_gradient_of(scaled, logits), scaled)
+        scaled = jnp.where(temperature[:, None] == 1, with_gradient_of(scaled, logits), scaled)
         return jnp.where(is_greedy[:, None], first, jnp.where(temperature[:, None] <= HUGE, scaled, jnp.nan))
 
 

@@ -1,5 +1,6 @@
 """A factor against every token that the prompt or the output holds."""
 
+import jax
 import jax.numpy as jnp
 
 from jaxsample._draw.arithmetic import reciprocal
@@ -8,7 +9,7 @@ from jaxsample._features.context import Context, Values
 from jaxsample._features.feature import Feature, number
 from jaxsample._params.admission import Request
 from jaxsample._params.config import SamplerConfig
-from jaxsample._processors.built_in import EditingProcessor
+from jaxsample._processors.built_in import EditingProcessor, with_gradient_of
 from jaxsample._pytrees import pytree_dataclass
 
 
@@ -31,7 +32,12 @@ class RepetitionPenalty(EditingProcessor):
     def edits(self, context: Context) -> tuple[Edit, ...]:
         penalty, seen = context.scalars(self.penalty), context.prompt + context.output
         factors = jnp.stack([reciprocal(penalty), penalty], axis=1)
-        return (Edit(Operation.SCALE, seen, context.used & (penalty != 1), factors),)
+        return (Edit(Operation.SCALE, seen, context.used, factors),)
+
+    def apply(self, logits: jax.Array, context: Context) -> jax.Array:
+        # A guarded product changes some logits even if its factor is 1. A request packs no such penalty.
+        scaled, is_off = super().apply(logits, context), context.scalars(self.penalty) == 1
+        return jnp.where(is_off[:, None], with_gradient_of(scaled, logits), scaled)
 
 
 class RepetitionPenaltyFeature(Feature[RepetitionPenalty]):
@@ -39,8 +45,8 @@ class RepetitionPenaltyFeature(Feature[RepetitionPenalty]):
     pin = "penalties"
 
     def pack(self, request: Request) -> RepetitionPenalty | None:
-        penalty = request.params.repetition_penalty
-        return None if penalty == 1 else RepetitionPenalty(number(penalty))
+        penalty = number(request.params.repetition_penalty)
+        return None if penalty == 1 else RepetitionPenalty(penalty)
 
     def pinned(self, config: SamplerConfig) -> RepetitionPenalty:
         return RepetitionPenalty(number(1))

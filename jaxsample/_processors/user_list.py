@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsample._draw.branching import if_any, select
+from jaxsample._draw.branching import if_any, if_any_with_effect, select
 from jaxsample._draw.keys import Tag, derive
 from jaxsample._draw.manual_axes import vary_like
 from jaxsample._features.context import Context
@@ -102,7 +102,8 @@ class UserProcessors:
             for index, state in enumerate(states):
                 here = dataclasses.replace(context.only_if(self.order[:, place] == index), given_key=key)
                 run = functools.partial(self._run, index, place, logits, state, here)
-                logits, state = if_any(here.used, run, (logits, state))
+                branch = if_any_with_effect if self.kinds[index].runs_on_host else if_any
+                logits, state = branch(here.used, run, (logits, state))
                 new_states.append(state)
             return logits, new_states
 

@@ -28,11 +28,11 @@ def apply_edits(edited: EditedLogits, shard: Shard) -> jax.Array:
 def _apply(edit: Edit, logits: jax.Array, shard: Shard) -> jax.Array:
     ids = edit.ids.scattered()
     is_edited = edit.used[:, None] & shard.owns(ids)
-    # A column past the end is read as the last one, and is never written.
+    # A column past the end is read as 0, and is never written.
     places = jnp.arange(len(logits))[:, None], jnp.where(is_edited, ids - shard.start, shard.width)
 
     def read(table: jax.Array) -> jax.Array:
-        return table.at[places].get(mode="clip", wrap_negative_indices=False)
+        return table.at[places].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
     def write(table: jax.Array, values: jax.Array | np.float32) -> jax.Array:
         return table.at[places].set(values, mode="drop", wrap_negative_indices=False)
