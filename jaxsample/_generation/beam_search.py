@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -96,7 +97,8 @@ def _as_request(params: BeamSearchParams, config: SamplerConfig) -> SamplingPara
         rule = "cannot be combined with structured_outputs in a search. Remove one of the two."
         raise ParameterError("allowed_token_ids", params.allowed_token_ids, rule)
     shared = set(field_names(params)) & set(field_names(SamplingParams))
-    return SamplingParams(**{name: getattr(params, name) for name in shared} | {"temperature": 0})
+    fields: dict[str, Any] = {name: getattr(params, name) for name in shared} | {"temperature": 0}
+    return SamplingParams(**fields)
 
 
 def _search(

@@ -205,4 +205,5 @@ class Chain(BuiltInProcessor):
         return logits
 
     def for_one_output(self) -> "Chain":
-        return Chain(tuple(map(for_one_output, self.transforms)))
+        own = tuple(map(for_one_output, self.transforms))
+        return self if all(a is b for a, b in zip(own, self.transforms, strict=True)) else Chain(own)

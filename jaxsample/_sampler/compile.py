@@ -110,7 +110,9 @@ def pin_for(requests: Sequence[Request], config: SamplerConfig) -> SamplerConfig
         return config
     rows = [features_of(request) for request in requests]
     shapes = fitted_shapes(rows)
-    limits = dict.fromkeys(("max_list_ids", "max_bad_word_tokens", "max_logprob_token_ids"), 8)
+    limits: dict[str, Any] = dict.fromkeys(
+        ("max_list_ids", "max_bad_word_tokens", "max_logprob_token_ids"), 8
+    )
     for field, like in shapes.items():
         if (limit := FEATURES[field].limit) in limits and field != USER_PROCESSORS.field:
             longest = max((leaf.shape[-1] for leaf in jax.tree.leaves(like) if leaf.ndim), default=0)
@@ -130,5 +132,8 @@ def pin_for(requests: Sequence[Request], config: SamplerConfig) -> SamplerConfig
         if USER_PROCESSORS.field in row
     }
     return config.clone(
-        pin=set(shapes), processors=tuple(lists.values()), max_logprobs=max(counts, default=0), **limits
+        pin={field for field in shapes if FEATURES[field].pin},
+        processors=tuple(lists.values()),
+        max_logprobs=max(counts, default=0),
+        **limits,
     )

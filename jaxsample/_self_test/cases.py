@@ -87,7 +87,7 @@ def _sample(salt: int, config: js.SamplerConfig, dtype: Any, fields: Sequence[st
             "watermarking": row % 3 == 0 and settings["temperature"][row] > 0,
         }
         seed = (salt, None, -2 - salt, 2**40 + row, 2**32 - 1)[row % 5]
-        own = {name: choices[name] for name in ("temperature", *fields)}
+        own: dict[str, Any] = {name: choices[name] for name in ("temperature", *fields)}
         requests.append(js.SamplingParams(seed=seed, sample_index=row % 4, **own))
     arguments = {
         "batch": js.compile_params(requests, config, key=jnp.array([1, salt], jnp.uint32)),

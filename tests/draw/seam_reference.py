@@ -1,12 +1,12 @@
 """The seam of the draw in NumPy, one row at a time, from the pieces of `jaxsample.reference`."""
 
 import numpy as np
-from jaxsample.reference._race import only, order, status_of
 
 from jaxsample._draw.edits import Operation
 from jaxsample._draw.status import Status
 from jaxsample.reference import _noise
 from jaxsample.reference._arithmetic import floats, log2, multiply
+from jaxsample.reference._filters import only, order, status_of
 
 
 def edited(x, edit, r):

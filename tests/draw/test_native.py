@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jaxsample.reference._race import Settings
 
 from jaxsample._draw import native
 from jaxsample._draw.edits import Edit, EditedLogits, Operation
@@ -15,6 +14,7 @@ from jaxsample._draw.filters import Filters
 from jaxsample._draw.id_lists import IdLists, Segment
 from jaxsample._draw.seam import DrawInputs, Randomness, RankingQuery
 from jaxsample._draw.status import Status
+from jaxsample.reference._filters import Filters as ReferenceFilters
 from tests.draw import rows, seam_reference
 
 pytestmark = pytest.mark.skipif(native.why_unavailable() is not None, reason="the kernel is not built")
@@ -112,7 +112,9 @@ def run(inputs, instruction_set):
 
 def check(inputs, settings):
     expected = [
-        seam_reference.draw_row(inputs, r, Settings(**{name: x[r].item() for name, x in settings.items()}))
+        seam_reference.draw_row(
+            inputs, r, ReferenceFilters(**{name: x[r].item() for name, x in settings.items()})
+        )
         for r in range(len(inputs.status))
     ]
     for instruction_set in native.instruction_sets():
