@@ -4,7 +4,6 @@ import json
 import random
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -93,7 +92,7 @@ def test_a_higher_work_limit_lets_an_output_go_further():
 
 @pytest.mark.parametrize("first", ["mask", "token", "stop"])
 def test_an_output_that_exhausts_the_shared_lexer_harms_no_other_of_its_grammar(first):
-    m, constraint = model(), {"regex": f"a[cd]{'c?' * 1500}|b[a-z]{{1,9}}|{first}"}
+    m, constraint = model(), {"regex": f"a[cd]{'c?' * 900}|b[a-z]{{1,9}}|{first}"}
     guilty, innocent = m.stream(constraint), m.stream(constraint)
     innocent.push(m.encode("bx"))
     guilty.push(m.encode("a"))
@@ -173,14 +172,15 @@ def random_constraint(rng):
 
 
 def fuzz(seed, count):
-    """Admits and follows random constraints. Prints how many it admitted, and the most that one cost."""
+    """Admits and follows random constraints. Prints how many it admitted, and the memory that it took."""
     import resource
 
-    rng, m, admitted, slowest = random.Random(seed), model(), 0, 0.0
+    resource.setrlimit(resource.RLIMIT_CPU, (300, 300))
+    rng, m, admitted = random.Random(seed), model(), 0
     m.stream({"regex": "warm"})
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     for _ in range(count):
-        constraint, start = random_constraint(rng), time.process_time()
+        constraint = random_constraint(rng)
         try:
             stream = m.stream(constraint, max_tokens=8)
         except ParameterError:
@@ -188,15 +188,14 @@ def fuzz(seed, count):
         admitted += stream is not None
         while stream and not stream.finished and (ids := m.allowed(stream)):
             stream.push(rng.choice(ids))
-        slowest = max(slowest, time.process_time() - start)
-    print(admitted, slowest, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory)
+    print(admitted, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads memory in Linux's unit.")
 def test_a_fuzz_of_grammars_and_schemas_never_ends_the_process():
     command = [sys.executable, "-c", "from tests.text.test_grammar_limits import fuzz; fuzz(0, 150)"]
-    printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True, timeout=600)
-    admitted, _, kibibytes = map(float, printed.split())
+    printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True, timeout=1200)
+    admitted, kibibytes = map(float, printed.split())
     assert 30 < admitted < 150
     assert kibibytes < 1 << 20

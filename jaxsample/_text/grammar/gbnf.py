@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from jaxsample._text.grammar.token_sets import Ranges, complement, merged, read_token_set
 from jaxsample._text.grammar.vocabulary import Vocabulary
 
-MAX_LEXEMES = 100_000
+MAX_LEXEMES = 200_000
 _MAX_REPEATS = 2**31 - 2
 _LAST_CODE_POINT = 0x10FFFF
 _SURROGATES = (0xD800, 0xDFFF)
@@ -83,6 +83,8 @@ def parse_gbnf(text: str, vocabulary: Vocabulary) -> Node:
         raise ValueError(f"the rule {missing[0]!r} is not defined")
     for rule in rules.values():
         _recursion_to_loops(rule)
+    for choice in rules.values():  # A long list of words has half as many nodes without these.
+        choice.items = [s.items[0] if s.kind == "sequence" and len(s.items) == 1 else s for s in choice.items]
     return rules["root"]
 
 

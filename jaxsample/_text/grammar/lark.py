@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from jaxsample._text.grammar.schema import prepare_schema
-from jaxsample._text.grammar.terminal_size import ATOM, EMPTY, Part, Size, check_regex, measure
+from jaxsample._text.grammar.terminal_size import ATOM, EMPTY, Part, Size, measure, regex_size
 from jaxsample._text.grammar.token_sets import read_token_set, write_token_set
 from jaxsample._text.grammar.vocabulary import Vocabulary
 
@@ -99,7 +99,7 @@ def _definitions(
         elif kind == "string":
             body.append(EMPTY if lexeme == '""' else Size(length=len(lexeme) // 16 + 1))
         elif kind == "regex":
-            body.append(check_regex(lexeme[1:-1]))
+            body.append(regex_size(lexeme[1:-1]))
         elif kind == "optional":
             body.append("?")
         elif kind == "json":

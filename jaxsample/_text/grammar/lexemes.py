@@ -8,9 +8,9 @@ ends, at the latest, at single characters, which is how GBNF itself reads.
 
 import itertools
 import json
-import warnings
 from collections import defaultdict
 
+from jaxsample._params.errors import warn
 from jaxsample._text.grammar.gbnf import Node
 from jaxsample._text.grammar.overruns import Budget, OverBudgetError, find_overruns, reachable
 from jaxsample._text.grammar.token_sets import merged, write_token_set
@@ -32,9 +32,11 @@ def to_lark(root: Node) -> str:
     _join_runs_in_loops(root, lexemes)
     _group_neighbours(root, lexemes)
     whole = _write(root, lexemes)
+    if root in lexemes:
+        return whole
     budget = Budget(_SEARCH_STEPS)
     try:
-        while root not in lexemes and (overruns := find_overruns(root, lexemes, budget)):
+        while overruns := find_overruns(root, lexemes, budget):
             for node in overruns:
                 _split(node, lexemes)
     except OverBudgetError:
@@ -42,7 +44,7 @@ def to_lark(root: Node) -> str:
             "This GBNF grammar is too large to check for parts that run into each other. Every output will "
             "follow it, but some of its sentences may be out of reach. Simplify it to be sure."
         )
-        warnings.warn(message, stacklevel=2)
+        warn(message)
         return whole
     return _write(root, lexemes)
 

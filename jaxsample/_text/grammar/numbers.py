@@ -95,6 +95,8 @@ def _large_bound(limit: int, sign: int, schema: Mapping[str, Any]) -> int:
 
 def _as_read(number: float) -> float:
     """The float64 that llguidance makes of a float's JSON. Given options, it writes a schema out again."""
+    if len(repr(number)) <= 16 and "e" not in repr(number):  # Up to 15 digits are always read exactly.
+        return number
     matcher = import_extra("llguidance", "structured").LLMatcher
     grammar = matcher.grammar_from_json_schema(json.dumps({"const": number}), overrides={})
     return json.loads(grammar)["grammars"][0]["json_schema"]["const"]

@@ -132,7 +132,7 @@ class _Automaton:
 
     def _add(self, node: Node) -> tuple[bool, list[int], list[int]]:
         """Adds a node's positions. Returns whether it can be empty, and its first and last positions."""
-        self._budget.spend(1)
+        self._budget.spend(2 + 2 * len(node.text))
         if node.kind == "characters":
             return self._position(node.ranges)
         if node.kind == "text" and not node.items:
@@ -160,7 +160,6 @@ class _Automaton:
         return optional, first, last
 
     def _position(self, ranges: Ranges) -> tuple[bool, list[int], list[int]]:
-        self._budget.spend(1)
         self._ranges.append(ranges)
         self._next.append(set())
         return False, [len(self._ranges) - 1], [len(self._ranges) - 1]

@@ -206,7 +206,8 @@ class Grammar:
 def next_token_masks(grammars: Sequence[Grammar | None], vocab_size: int) -> np.ndarray:
     """int32 `[B, ceil(V / 32)]`, filled in parallel: all ones for None, all zeros for a failed grammar."""
     masks = np.empty((len(grammars), -(-vocab_size // 32)), np.int32)
-    masks[[place for place, grammar in enumerate(grammars) if grammar is None]] = -1
+    if None in grammars:
+        masks.fill(-1)
     places: dict[Grammar, int] = {}
     groups: dict[Vocabulary, list[Grammar]] = {}
     repeats = []
@@ -232,7 +233,8 @@ def _fill(masks: np.ndarray, places: list[int], grammars: list[Grammar], vocabul
     matchers = [(grammar._matcher, index) for index, grammar in enumerate(grammars)]
     import_extra("llguidance.numpy", "structured").fill_next_token_bitmask_par(_executor(), matchers, rows)
     words = min(vocabulary.words, masks.shape[1])
-    masks[places, :words], masks[places, words:] = rows[:, :words], 0
+    where = slice(None) if len(places) == len(masks) else places
+    masks[where, :words], masks[where, words:] = rows[:, :words], 0
 
     # A row needs more if it has a private token (its grammar may end, or has failed) or anyone's stop id.
     stop_ids = np.array(

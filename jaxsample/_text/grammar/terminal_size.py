@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-MAX_OPTIONAL_RUN = 2000
+MAX_OPTIONAL_RUN = 1000
 MAX_COPIED = 5_000_000
 
 _REGEX_PART = re.compile(
@@ -67,7 +67,13 @@ def measure(parts: Iterable[Part]) -> Size:
     return size
 
 
-def check_regex(pattern: str) -> Size:
+def check_regex(pattern: str) -> None:
+    """Raises ValueError for a regular expression that is too large as a terminal of its own."""
+    if sum(map(pattern.count, "?*{(")) > MAX_OPTIONAL_RUN:  # Each optional part needs one of these.
+        regex_size(pattern)
+
+
+def regex_size(pattern: str) -> Size:
     """The size of a regular expression. Raises ValueError if it is too large."""
     return measure(_regex_parts(pattern))
 
