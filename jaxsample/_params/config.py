@@ -66,7 +66,8 @@ class SamplerConfig(Validated):
         max_stop_strings: The limit on the number of stop strings; None for no limit.
         max_list_ids: Under a pin, the room for each list of ids: biases, allowed ids, stop ids.
         max_bad_word_tokens: Under a pin, the room for the tokens of all bad words together.
-        max_grammar_work: The limit on the work that one row's grammar may do in a step; None for the default.
+        max_grammar_work: The limit on the parser items that one row's grammar may use in a step. None
+            means 50,000.
         implementation: `"xla"`, `"native"` (CPU) or `"pallas"` (GPU). None picks the fastest that can serve
             the call. Tokens never depend on the choice.
         stats: Whether results carry statistics of the distribution that each token was drawn from.
