@@ -1,13 +1,17 @@
 """What a beam search asks for."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
 from jaxsample._params.fields import Bool, Float, Int, List, Positive
 from jaxsample._params.sampling import IDS_RULE, TEMPERATURE_RULE, Temperature
+from jaxsample._params.static_types import BoolField, FloatField, IdsField, IntField, NestedField
 from jaxsample._params.structured import StructuredOutputsParams
 from jaxsample._params.validated import Validated, field, flag, nested
+
+if TYPE_CHECKING:
+    from jaxsample._params.static_types import clone_like
 
 
 class BeamSearchParams(Validated):
@@ -26,17 +30,33 @@ class BeamSearchParams(Validated):
         allowed_token_ids: The only candidates, scored without renormalising.
     """
 
-    beam_width: Annotated[Positive, Field(le=16384)] = field("must be an integer in [1, 16384]. Try 4.")
-    max_tokens: Positive = field("must be an integer from 1.")
-    ignore_eos: Bool = flag(default=False)
-    temperature: Temperature = field(TEMPERATURE_RULE, default=0.0)
-    length_penalty: Annotated[Float, Field(allow_inf_nan=False)] = field(
+    beam_width: IntField[Annotated[Positive, Field(le=16384)]] = field(
+        "must be an integer in [1, 16384]. Try 4."
+    )
+    max_tokens: IntField[Positive] = field("must be an integer from 1.")
+    ignore_eos: BoolField[Bool] = flag(default=False)
+    temperature: FloatField[Temperature] = field(TEMPERATURE_RULE, default=0.0)
+    length_penalty: FloatField[Annotated[Float, Field(allow_inf_nan=False)]] = field(
         "must be a finite number. Use 1 to rank by the mean logprob, or 0 by the sum.", default=1.0
     )
-    include_stop_str_in_output: Bool = flag(default=False)
-    structured_outputs: Annotated[StructuredOutputsParams | None, nested(StructuredOutputsParams)] = field(
-        "must be a StructuredOutputsParams, or a dict of its arguments.", default=None
-    )
-    skip_special_tokens: Bool = flag(default=True)
-    watermarking: Bool | None = field("must be False, or left out.", default=None)
-    allowed_token_ids: List[Int] | None = field(IDS_RULE, default=None)
+    include_stop_str_in_output: BoolField[Bool] = flag(default=False)
+    structured_outputs: NestedField[
+        Annotated[StructuredOutputsParams | None, nested(StructuredOutputsParams)]
+    ] = field("must be a StructuredOutputsParams, or a dict of its arguments.", default=None)
+    skip_special_tokens: BoolField[Bool] = flag(default=True)
+    watermarking: BoolField[Bool | None] = field("must be False, or left out.", default=None)
+    allowed_token_ids: IdsField[List[Int] | None] = field(IDS_RULE, default=None)
+
+    if TYPE_CHECKING:
+
+        @clone_like(lambda: _BeamChanges)
+        def clone(self) -> None: ...  # type: ignore[override]
+
+
+if TYPE_CHECKING:
+
+    class _BeamChanges(BeamSearchParams):
+        """The arguments of `clone`, where no field is required."""
+
+        beam_width: IntField[int] = field("", default=None)
+        max_tokens: IntField[int] = field("", default=None)

@@ -1,17 +1,29 @@
 """What the model and the server fix for every request."""
 
 import functools
-from collections.abc import Callable, Collection
-from typing import Annotated, Any, Literal
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from jaxsample._params.errors import ParameterError, quote
 from jaxsample._params.fields import Bool, Count, Int, Positive, Tuple, Word, one_or_many
-from jaxsample._params.sampling import IDS_RULE, MAX_CHILDREN, SamplingParams
+from jaxsample._params.sampling import IDS_RULE, MAX_CHILDREN, Processor, SamplingParams
+from jaxsample._params.static_types import (
+    BoolField,
+    BoolLike,
+    Converted,
+    IntField,
+    NestedField,
+    OneOrManyIdsField,
+    OneOrManyStringsField,
+)
 from jaxsample._params.thinking import ThinkingMarkers
 from jaxsample._params.validated import Validated, field, flag, nested, suggestion
 from jaxsample._params.watermark import WatermarkConfig
+
+if TYPE_CHECKING:
+    from jaxsample._params.static_types import clone_like
 
 MAX_VOCAB_SIZE = 2**20
 
@@ -33,7 +45,6 @@ PIN_NAMES = frozenset(
 
 _Ids = Annotated[Tuple[Int], AfterValidator(lambda ids: tuple(dict.fromkeys(ids)))]
 _Names = Annotated[frozenset[str], BeforeValidator(lambda names: frozenset(_name_list(names)))]
-_Processor = Callable[..., Any]
 _LIMIT_RULE = "must be an integer from 0."
 
 
@@ -56,6 +67,8 @@ class SamplerConfig(Validated):
         masked_token_ids: Ids that no request may generate.
         stream_interval: The fewest tokens between two outputs of a stream.
         pin: True, or the names of some features, to fix the compiled structure whatever requests ask.
+            A name is a field of `SamplingParams`, `"penalties"`, `"trace_replay"`, `"on_host"`,
+            `"wide_lists"` or `"all"`.
         processors: The custom processors, or lists of them, that requests may use under a pin.
         vocab_axis: The mesh axis, or axes, that the vocabulary is sharded over.
         noise: `"jaxsample"`, or `"vllm"` for the tokens that vLLM draws from the same seeds.
@@ -74,56 +87,70 @@ class SamplerConfig(Validated):
         max_kept: With `stats`, the room for the ids that truncation kept. A random request then needs
             `0 < top_k <= max_kept`, unless there is room for the whole vocabulary.
 
+    Raises:
+        ParameterError: A field is unknown, or breaks its rule.
+
     Examples:
         >>> SamplerConfig(vocab_size=49152, eos_token_ids=[2])
         SamplerConfig(vocab_size=49152, eos_token_ids=(2,))
     """
 
-    vocab_size: Annotated[Positive, Field(le=MAX_VOCAB_SIZE)] = field(
+    vocab_size: IntField[Annotated[Positive, Field(le=MAX_VOCAB_SIZE)]] = field(
         f"must be an integer in [1, {MAX_VOCAB_SIZE}]: the number of ids that the tokenizer has."
     )
-    eos_token_ids: _Ids = field(IDS_RULE, default=())
-    max_model_len: Annotated[Int, Field(ge=2, lt=2**31)] = field(
+    eos_token_ids: OneOrManyIdsField[_Ids] = field(IDS_RULE, default=())
+    max_model_len: IntField[Annotated[Int, Field(ge=2, lt=2**31)]] = field(
         "must be an integer in [2, 2**31): room for a prompt and its output.", default=8192
     )
-    max_logprobs: Annotated[Int, Field(ge=-1)] = field(f"{_LIMIT_RULE} Use -1 for no limit.", default=20)
+    max_logprobs: IntField[Annotated[Int, Field(ge=-1)]] = field(
+        f"{_LIMIT_RULE} Use -1 for no limit.", default=20
+    )
     logprobs_mode: LogprobsMode = field(
         'must be "raw_logprobs", "raw_logits", "processed_logprobs" or "processed_logits".',
         default="raw_logprobs",
     )
-    masked_token_ids: _Ids = field(IDS_RULE, default=())
-    stream_interval: Positive = field("must be an integer from 1. Use 1 for every token.", default=1)
-    pin: Bool | _Names = field("must be True, False or a set of feature names.", default=False)
-    processors: Tuple[_Processor | Tuple[_Processor]] = field(
-        "must be a list of processors, or of lists of processors.", default=()
+    masked_token_ids: OneOrManyIdsField[_Ids] = field(IDS_RULE, default=())
+    stream_interval: IntField[Positive] = field(
+        "must be an integer from 1. Use 1 for every token.", default=1
     )
-    vocab_axis: Word | Annotated[Tuple[Word], Field(min_length=1)] | None = field(
+    pin: Converted[Bool | _Names, BoolLike | Iterable[str]] = field(
+        "must be True, False or a set of feature names.", default=False
+    )
+    processors: Converted[
+        Tuple[Processor | Tuple[Processor]], Processor | Iterable[Processor | Iterable[Processor]] | None
+    ] = field("must be a list of processors, or of lists of processors.", default=())
+    vocab_axis: OneOrManyStringsField[Word | Annotated[Tuple[Word], Field(min_length=1)] | None] = field(
         "must be the name of a mesh axis, or a tuple of names. Leave it out if unsharded.", default=None
     )
     noise: Literal["jaxsample", "vllm"] = field('must be "jaxsample" or "vllm".', default="jaxsample")
-    thinking: Annotated[ThinkingMarkers | None, nested(ThinkingMarkers)] = field(
+    thinking: NestedField[Annotated[ThinkingMarkers | None, nested(ThinkingMarkers)]] = field(
         "must be a ThinkingMarkers, or a dict of its arguments.", default=None
     )
-    watermark: Annotated[WatermarkConfig | None, nested(WatermarkConfig)] = field(
+    watermark: NestedField[Annotated[WatermarkConfig | None, nested(WatermarkConfig)]] = field(
         "must be a WatermarkConfig, or a dict of its arguments.", default=None, secret=True
     )
-    max_n: Annotated[Positive, Field(le=MAX_CHILDREN)] = field(
+    max_n: IntField[Annotated[Positive, Field(le=MAX_CHILDREN)]] = field(
         f"must be an integer in [1, {MAX_CHILDREN}].", default=16384
     )
-    max_logprob_token_ids: Count = field(_LIMIT_RULE, default=256)
-    max_stop_strings: Count | None = field(f"{_LIMIT_RULE} Use None for no limit.", default=None)
-    max_list_ids: Positive = field("must be an integer from 1.", default=1024)
-    max_bad_word_tokens: Positive = field("must be an integer from 1.", default=2048)
-    max_grammar_work: Positive | None = field(
+    max_logprob_token_ids: IntField[Count] = field(_LIMIT_RULE, default=256)
+    max_stop_strings: IntField[Count | None] = field(f"{_LIMIT_RULE} Use None for no limit.", default=None)
+    max_list_ids: IntField[Positive] = field("must be an integer from 1.", default=1024)
+    max_bad_word_tokens: IntField[Positive] = field("must be an integer from 1.", default=2048)
+    max_grammar_work: IntField[Positive | None] = field(
         "must be an integer from 1. Leave it out for the default limit.", default=None
     )
     implementation: Implementation | None = field(
         'must be "xla", "native" or "pallas". Leave it out for the fastest.', default=None
     )
-    stats: Bool = flag(default=False)
-    max_kept: Positive | None = field(
+    stats: BoolField[Bool] = flag(default=False)
+    max_kept: IntField[Positive | None] = field(
         "must be an integer from 1. Leave it out to record no kept ids.", default=None
     )
+
+    if TYPE_CHECKING:
+
+        @clone_like(lambda: _ConfigChanges)
+        def clone(self) -> None: ...  # type: ignore[override]
 
     @functools.cached_property
     def _masked(self) -> frozenset[int]:
@@ -149,6 +176,14 @@ class SamplerConfig(Validated):
             check_ids("thinking", self.thinking.start + self.thinking.forced_end, self.vocab_size)
         if self.max_kept is not None and not self.stats:
             raise ParameterError("max_kept", self.max_kept, "needs stats=True. Set that, or leave it out.")
+
+
+if TYPE_CHECKING:
+
+    class _ConfigChanges(SamplerConfig):
+        """The arguments of `clone`, where no field is required."""
+
+        vocab_size: IntField[int] = field("", default=None)
 
 
 def check_config(config: Any) -> None:

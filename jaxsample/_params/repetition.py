@@ -1,8 +1,14 @@
 """When an output counts as stuck in a loop."""
 
+from typing import TYPE_CHECKING
+
 from jaxsample._params.errors import quote
 from jaxsample._params.fields import Count, Int
+from jaxsample._params.static_types import IntField
 from jaxsample._params.validated import Validated, field
+
+if TYPE_CHECKING:
+    from jaxsample._params.static_types import clone_like
 
 
 class RepetitionDetectionParams(Validated):
@@ -16,9 +22,16 @@ class RepetitionDetectionParams(Validated):
 
     _outer = "repetition_detection"
 
-    max_pattern_size: Count = field("must be an integer from 0. Use 0 to turn detection off.", default=0)
-    min_pattern_size: Count = field("must be an integer from 0 to max_pattern_size.", default=0)
-    min_count: Int = field("must be an integer, 2 or more.", default=0)
+    max_pattern_size: IntField[Count] = field(
+        "must be an integer from 0. Use 0 to turn detection off.", default=0
+    )
+    min_pattern_size: IntField[Count] = field("must be an integer from 0 to max_pattern_size.", default=0)
+    min_count: IntField[Int] = field("must be an integer, 2 or more.", default=0)
+
+    if TYPE_CHECKING:
+
+        @clone_like(lambda: RepetitionDetectionParams)
+        def clone(self) -> None: ...  # type: ignore[override]
 
     def _check(self) -> None:
         if self.min_pattern_size > self.max_pattern_size:

@@ -3,8 +3,8 @@
 import enum
 import math
 import operator
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Self
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -29,8 +29,24 @@ from jaxsample._params.generation_config import with_model_defaults
 from jaxsample._params.json_text import JsonObject
 from jaxsample._params.outputs import for_one_output
 from jaxsample._params.repetition import RepetitionDetectionParams
+from jaxsample._params.static_types import (
+    BoolField,
+    Converted,
+    FloatField,
+    FloatLike,
+    IdListsField,
+    IdsField,
+    IntField,
+    IntLike,
+    NestedField,
+    OneOrManyIdsField,
+    OneOrManyStringsField,
+)
 from jaxsample._params.structured import StructuredOutputsParams
 from jaxsample._params.validated import Validated, field, flag, nested
+
+if TYPE_CHECKING:
+    from jaxsample._params.static_types import clone_like
 
 MAX_CHILDREN = 2**20
 _MIN_TEMPERATURE = 0.01
@@ -90,6 +106,7 @@ def _bool_to_int(value: Any) -> Any:
     return int(value) if isinstance(value, bool | np.bool_) else value
 
 
+Processor = Callable[..., Any]
 Temperature = Annotated[Float, Field(ge=0, le=2), AfterValidator(_raise_tiny)]
 _Penalty = Annotated[Float, Field(ge=-2, le=2)]
 _CountOrOff = Annotated[Int, Field(ge=-1)]
@@ -115,7 +132,60 @@ IDS_RULE = "must be a list of integer token ids. Tokenize text first."
 class SamplingParams(Validated):
     """One request's settings: immutable, checked on construction, with vLLM's names and meanings.
 
-    docs/parameters.md lists every field with its default and range.
+    Every argument is a keyword. NumPy and JAX values are converted to Python's own, any iterable may stand
+    for a list, and a dict may stand for a nested parameter class. Token ids and the server's limits are
+    checked later, at admission: in `compile_params`, `admit` or `RequestStream`.
+
+    Attributes:
+        n: The number of outputs. It must be 1 at temperature 0. `children()` gives a request for each.
+        presence_penalty: In [-2, 2]. Subtracted once from the logit of each token that is in the output.
+        frequency_penalty: In [-2, 2]. Subtracted from a token's logit for each time it is in the output.
+        repetition_penalty: In [1e-6, 1e6]. For a token in the prompt or the output, it divides a positive
+            logit and multiplies a negative one.
+        temperature: In [0, 2]. It divides the logits. 0 is greedy, and resets `top_p`, `top_k` and `min_p`.
+            Any other value under 0.01 becomes 0.01, with a warning.
+        top_p: In (0, 1]. Keeps the fewest tokens that hold this share of what `min_p` and `top_k` left.
+        top_k: Keeps this many of the likeliest tokens. 0 and -1 keep all.
+        min_p: In [0, 1]. Keeps the tokens that are at least this likely, relative to the likeliest.
+        seed: A signed 64-bit integer that fixes the request's randomness. -1 is the same as None.
+        sample_index: Which of a seed's independent random streams to use. `children()` sets it.
+        logit_bias: A number to add to the logit of each listed token id. -inf bans the token.
+        allowed_token_ids: The only ids that may be generated.
+        bad_words: Words never to complete, with or without a space before them. They need a tokenizer.
+        bad_words_token_ids: Sequences of ids never to complete.
+        structured_outputs: A schema, pattern, grammar or list of choices that the text must follow.
+        logits_processors: Functions `f(output, logits)` or `f(prompt, output, logits)` that change this
+            request's row of logits. They run in order.
+        thinking_token_budget: The most tokens in a thought before its end is forced. It needs the config's
+            `thinking`. -1 is the same as None, which is no limit.
+        trace_decode_token_ids: Tokens to emit instead of sampling, up to `max_tokens`, with their true
+            logprobs. Stop strings, stop ids and EOS do not end such a request.
+        watermarking: Whether to watermark the output. None follows the config. Greedy requests and traces
+            are never marked.
+        max_tokens: The most tokens to generate. None runs to the config's `max_model_len`. 0 is allowed only
+            in a request that scores its prompt.
+        min_tokens: Until the output is this long, EOS and stop ids are masked, and stop strings and
+            repetition do not end it.
+        stop: One or more strings that end the output. They are matched against its text.
+        stop_token_ids: Ids that end the output.
+        ignore_eos: Whether to go on past the model's EOS ids.
+        repetition_detection: When to end an output that repeats itself.
+        logprobs: Reports each output token's logprob, and those of this many of the likeliest; -1 for all.
+        logprob_token_ids: Ids whose logprobs are reported in place of the likeliest.
+        prompt_logprobs: The same as `logprobs`, for the prompt's tokens.
+        prompt_logprob_token_ids: Ids to score in the prompt, as one list for each scored position.
+        prompt_logprob_start: Only the prompt's tokens after this position are scored.
+        flat_logprobs: Whether logprobs come as parallel lists, and not as a dict for each token.
+        detokenize: False gives no text, and needs no tokenizer.
+        skip_special_tokens: Whether special tokens are left out of the text.
+        spaces_between_special_tokens: False drops the spaces that some decoders put between added tokens.
+        include_stop_str_in_output: Whether the text of the stop string or stop token is kept.
+        output_kind: What a stream returns: a `RequestOutputKind`, or its name.
+        stream_interval: The fewest tokens between two results of a stream. The config's applies if larger.
+        skip_clone: Carried for the engine, and never read here.
+        skip_reading_prefix_cache: Carried for the engine. None becomes whether the prompt is scored.
+        routed_experts_prompt_start: Carried for the engine: a position in the prompt.
+        extra_args: Carried for the engine: a free-form dict.
 
     Raises:
         ParameterError: A field is unknown, or breaks its rule.
@@ -126,92 +196,109 @@ class SamplingParams(Validated):
         SamplingParams(temperature=0.8, seed=7, stop=['END'])
     """
 
-    n: Positive = field("must be an integer from 1. Use 1 for a single output.", default=1)
-    presence_penalty: _Penalty = field(_PENALTY_RULE, default=0.0, pin="penalties")
-    frequency_penalty: _Penalty = field(_PENALTY_RULE, default=0.0, pin="penalties")
-    repetition_penalty: Annotated[Float, Field(ge=1e-6, le=1e6)] = field(
+    n: IntField[Positive] = field("must be an integer from 1. Use 1 for a single output.", default=1)
+    presence_penalty: FloatField[_Penalty] = field(_PENALTY_RULE, default=0.0, pin="penalties")
+    frequency_penalty: FloatField[_Penalty] = field(_PENALTY_RULE, default=0.0, pin="penalties")
+    repetition_penalty: FloatField[Annotated[Float, Field(ge=1e-6, le=1e6)]] = field(
         "must be a number in [1e-6, 1e6]. Use 1 for no penalty.", default=1.0, pin="penalties"
     )
-    temperature: Temperature = field(TEMPERATURE_RULE, default=1.0, pin=True)
-    top_p: Annotated[Float, Field(gt=0, le=1)] = field(
+    temperature: FloatField[Temperature] = field(TEMPERATURE_RULE, default=1.0, pin=True)
+    top_p: FloatField[Annotated[Float, Field(gt=0, le=1)]] = field(
         "must be a number in (0, 1]. Use 1 to keep every token, or temperature=0 for the likeliest.",
         default=1.0,
         pin=True,
     )
-    top_k: _CountOrOff = field(
+    top_k: IntField[_CountOrOff] = field(
         "must be an integer from -1. Use 0 or -1 to keep every token.", default=0, pin=True
     )
-    min_p: Fraction = field("must be a number in [0, 1]. Use 0 to keep every token.", default=0.0, pin=True)
-    seed: _Seed | None = field(
+    min_p: FloatField[Fraction] = field(
+        "must be a number in [0, 1]. Use 0 to keep every token.", default=0.0, pin=True
+    )
+    seed: IntField[_Seed | None] = field(
         "must be an integer in [-2**63, 2**63). Leave it out for an unseeded request.", default=None, pin=True
     )
-    sample_index: Annotated[Count, Field(lt=2**30)] = field(
+    sample_index: IntField[Annotated[Count, Field(lt=2**30)]] = field(
         "must be an integer in [0, 2**30). Leave it out: children() sets it.", default=0
     )
 
-    logit_bias: _Biases | None = field(
+    logit_bias: Converted[_Biases | None, Mapping[Any, FloatLike]] = field(
         "must map integer token ids to finite float32 numbers. Use -inf to ban a token.",
         default=None,
         pin=True,
     )
-    allowed_token_ids: List[Int] | None = field(IDS_RULE, default=None, pin=True)
-    bad_words: Distinct[Word] = field("must be a list of non-empty strings.", default=FrozenList(), pin=True)
-    bad_words_token_ids: List[Annotated[List[Int], Field(min_length=1)]] | None = field(
+    allowed_token_ids: IdsField[List[Int] | None] = field(IDS_RULE, default=None, pin=True)
+    bad_words: OneOrManyStringsField[Distinct[Word]] = field(
+        "must be a list of non-empty strings.", default=FrozenList(), pin=True
+    )
+    bad_words_token_ids: IdListsField[List[Annotated[List[Int], Field(min_length=1)]] | None] = field(
         "must be a list of non-empty lists of token ids, such as [[5], [7, 8]].", default=None
     )
-    structured_outputs: Annotated[StructuredOutputsParams | None, nested(StructuredOutputsParams)] = field(
-        "must be a StructuredOutputsParams, or a dict of its arguments.", default=None, pin=True
-    )
-    logits_processors: Tuple[Callable[..., Any]] = field(
+    structured_outputs: NestedField[
+        Annotated[StructuredOutputsParams | None, nested(StructuredOutputsParams)]
+    ] = field("must be a StructuredOutputsParams, or a dict of its arguments.", default=None, pin=True)
+    logits_processors: Converted[Tuple[Processor], Processor | Iterable[Processor] | None] = field(
         "must be a list of callables: f(output, logits) or f(prompt, output, logits).",
         default=(),
         pin=True,
         hashed=False,
     )
-    thinking_token_budget: Annotated[_CountOrOff, AfterValidator(_unset_if_minus_one)] | None = field(
-        "must be an integer from 0. Use -1, or leave it out, for no limit.", default=None, pin=True
+    thinking_token_budget: IntField[Annotated[_CountOrOff, AfterValidator(_unset_if_minus_one)] | None] = (
+        field("must be an integer from 0. Use -1, or leave it out, for no limit.", default=None, pin=True)
     )
-    trace_decode_token_ids: List[Int] | None = field(IDS_RULE, default=None, pin="trace_replay")
-    watermarking: Bool | None = field(
+    trace_decode_token_ids: IdsField[List[Int] | None] = field(IDS_RULE, default=None, pin="trace_replay")
+    watermarking: BoolField[Bool | None] = field(
         "must be True or False. Leave it out to follow the config.", default=None, pin=True
     )
 
-    max_tokens: Count | None = field(_MAX_TOKENS_RULE, default=16)
-    min_tokens: Count = field("must be an integer from 0 to max_tokens.", default=0, pin=True)
-    stop: Distinct[Word] = field("must be a non-empty string, or a list of them.", default=FrozenList())
-    stop_token_ids: Distinct[Int] = field(IDS_RULE, default=FrozenList(), pin=True)
-    ignore_eos: Bool = flag(default=False)
-    repetition_detection: Annotated[RepetitionDetectionParams | None, nested(RepetitionDetectionParams)] = (
-        field("must be a RepetitionDetectionParams, or a dict of its arguments.", default=None, pin=True)
+    max_tokens: IntField[Count | None] = field(_MAX_TOKENS_RULE, default=16)
+    min_tokens: IntField[Count] = field("must be an integer from 0 to max_tokens.", default=0, pin=True)
+    stop: OneOrManyStringsField[Distinct[Word]] = field(
+        "must be a non-empty string, or a list of them.", default=FrozenList()
     )
+    stop_token_ids: OneOrManyIdsField[Distinct[Int]] = field(IDS_RULE, default=FrozenList(), pin=True)
+    ignore_eos: BoolField[Bool] = flag(default=False)
+    repetition_detection: NestedField[
+        Annotated[RepetitionDetectionParams | None, nested(RepetitionDetectionParams)]
+    ] = field("must be a RepetitionDetectionParams, or a dict of its arguments.", default=None, pin=True)
 
-    logprobs: _Logprobs | None = field(_LOGPROBS_RULE, default=None, pin=True)
-    logprob_token_ids: List[Int] | None = field(IDS_RULE, default=None, pin=True)
-    prompt_logprobs: _Logprobs | None = field(_LOGPROBS_RULE, default=None)
-    prompt_logprob_token_ids: List[List[Int]] | None = field(
+    logprobs: IntField[_Logprobs | None] = field(_LOGPROBS_RULE, default=None, pin=True)
+    logprob_token_ids: IdsField[List[Int] | None] = field(IDS_RULE, default=None, pin=True)
+    prompt_logprobs: IntField[_Logprobs | None] = field(_LOGPROBS_RULE, default=None)
+    prompt_logprob_token_ids: IdListsField[List[List[Int]] | None] = field(
         "must be a list of lists of token ids, one list for each scored prompt position.", default=None
     )
-    prompt_logprob_start: Int | None = field("must be an integer position in the prompt.", default=None)
-    flat_logprobs: Bool = flag(default=False)
-
-    detokenize: Bool = flag(default=True)
-    skip_special_tokens: Bool = flag(default=True)
-    spaces_between_special_tokens: Bool = flag(default=True)
-    include_stop_str_in_output: Bool = flag(default=False)
-    output_kind: Annotated[RequestOutputKind, BeforeValidator(_output_kind)] = field(
-        "must be CUMULATIVE, DELTA or FINAL_ONLY.", default=RequestOutputKind.CUMULATIVE
+    prompt_logprob_start: IntField[Int | None] = field(
+        "must be an integer position in the prompt.", default=None
     )
-    stream_interval: Positive | None = field(
+    flat_logprobs: BoolField[Bool] = flag(default=False)
+
+    detokenize: BoolField[Bool] = flag(default=True)
+    skip_special_tokens: BoolField[Bool] = flag(default=True)
+    spaces_between_special_tokens: BoolField[Bool] = flag(default=True)
+    include_stop_str_in_output: BoolField[Bool] = flag(default=False)
+    output_kind: Converted[
+        Annotated[RequestOutputKind, BeforeValidator(_output_kind)], enum.Enum | str | IntLike
+    ] = field("must be CUMULATIVE, DELTA or FINAL_ONLY.", default=RequestOutputKind.CUMULATIVE)
+    stream_interval: IntField[Positive | None] = field(
         "must be an integer from 1. Use 1 for every token.", default=None
     )
 
     # Carried for the engine, and never read here.
-    skip_clone: Bool = flag(default=False)
-    skip_reading_prefix_cache: Bool | None = field("must be True or False, or left out.", default=None)
-    routed_experts_prompt_start: Int = field("must be an integer position in the prompt.", default=0)
+    skip_clone: BoolField[Bool] = flag(default=False)
+    skip_reading_prefix_cache: BoolField[Bool | None] = field(
+        "must be True or False, or left out.", default=None
+    )
+    routed_experts_prompt_start: IntField[Int] = field(
+        "must be an integer position in the prompt.", default=0
+    )
     extra_args: _ExtraArgs | None = field(
         "must be a dict, whose integers fit in 64 bits.", default=None, hashed=False
     )
+
+    if TYPE_CHECKING:
+
+        @clone_like(lambda: SamplingParams)
+        def clone(self) -> None: ...  # type: ignore[override]
 
     @classmethod
     def from_optional(cls, *, generation_config: JsonObject | None = None, **values: Any) -> Self:
@@ -232,7 +319,9 @@ class SamplingParams(Validated):
         """Reads an OpenAI- or vLLM-style chat or completion request.
 
         Keys that do not concern sampling, such as `model`, are passed over, and unknown ones refused.
-        A null is unset. A chat request, one with `messages`, has no token limit by default.
+        A null is unset. A chat request, one with `messages` or the Responses API's `input`, has no token
+        limit by default. A forced tool call becomes `structured_outputs`, and a key that cannot be enforced
+        gives a warning. Refusals, here and at admission, name the key that the request used.
 
         Args:
             body: The request's JSON, as a dict, text or bytes.

@@ -1,15 +1,17 @@
 """The tokens that open and close a model's reasoning."""
 
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Self
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field
 
 from jaxsample._params.errors import ParameterError, quote
 from jaxsample._params.fields import Count, Tuple
+from jaxsample._params.static_types import IntLike
 from jaxsample._params.validated import Validated, field
 
 _Marker = Annotated[Tuple[Count], Field(min_length=1)]
+_Ids = IntLike | Iterable[IntLike]
 _RULE = "must be a non-empty list of token ids. Tokenize the marker's text first."
 
 
@@ -27,12 +29,16 @@ class ThinkingMarkers(Validated):
     natural_end: _Marker = field(_RULE)
     forced_end: _Marker = field(_RULE)
 
-    def __init__(
-        self, start: Sequence[int], natural_end: Sequence[int], forced_end: Sequence[int] | None = None
-    ) -> None:
+    def __init__(self, start: _Ids, natural_end: _Ids, forced_end: _Ids | None = None) -> None:
         super().__init__(
             start=start, natural_end=natural_end, forced_end=natural_end if forced_end is None else forced_end
         )
+
+    if TYPE_CHECKING:
+
+        def clone(  # type: ignore[override]
+            self, /, *, start: _Ids = ..., natural_end: _Ids = ..., forced_end: _Ids | None = ...
+        ) -> Self: ...
 
     @classmethod
     def _from_dict(cls, values: Mapping[str, Any]) -> Self:

@@ -5,7 +5,7 @@ import difflib
 import functools
 import inspect
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, dataclass_transform
 
 import pydantic
 
@@ -46,6 +46,9 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f"Did you mean {near[0]}?" if near else "Remove it."
 
 
+@dataclass_transform(
+    kw_only_default=True, frozen_default=True, eq_default=False, field_specifiers=(field, flag)
+)
 class Validated:
     """Subclasses declare their fields with `field`, and their rules across fields in `_check`."""
 

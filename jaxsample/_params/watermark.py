@@ -3,21 +3,41 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypedDict, Unpack
 
 from pydantic import Field, Secret
 
 from jaxsample._params.errors import ParameterError, warn
 from jaxsample._params.fields import Bool, Count, Fraction, Positive
+from jaxsample._params.static_types import BoolLike, FloatLike, IntLike
 from jaxsample._params.validated import Validated, field, flag
 
 _WIDE_CONTEXT = 16
+_Algorithm = Literal["gumbel", "dual_key_gumbel"]
+_Deduplication = Literal["single_turn", "all", "none"]
 
 
 class _Key(Validated):
     key: Annotated[Count, Field(lt=2**64)] = field(
         "must be an integer in [0, 2**64). Make one with secrets.randbits(64).", secret=True
     )
+
+
+class _Settings(TypedDict, total=False):
+    """The keywords of `WatermarkConfig`, whose own `__init__` hides its fields from type checkers."""
+
+    algorithm: _Algorithm
+    prf: Literal["philox"]
+    context_width: IntLike
+    alpha: FloatLike
+    deduplicate_contexts: _Deduplication
+    deduplicate_contexts_max_history: IntLike | None
+    enforce: BoolLike
+
+
+class _Changes(_Settings, total=False):
+    key: IntLike | str | None
+    key_file: str | os.PathLike | None
 
 
 class WatermarkConfig(Validated):
@@ -39,13 +59,11 @@ class WatermarkConfig(Validated):
     """
 
     _secret: Secret[int | None] = field("is set through key or key_file.", secret=True)
-    algorithm: Literal["gumbel", "dual_key_gumbel"] = field(
-        'must be "gumbel" or "dual_key_gumbel".', default="gumbel"
-    )
+    algorithm: _Algorithm = field('must be "gumbel" or "dual_key_gumbel".', default="gumbel")
     prf: Literal["philox"] = field('must be "philox". Leave it out.', default="philox")
     context_width: Positive = field("must be an integer from 1. The usual width is 4.", default=4)
     alpha: Fraction = field("must be a number in [0, 1].", default=0.1)
-    deduplicate_contexts: Literal["single_turn", "all", "none"] = field(
+    deduplicate_contexts: _Deduplication = field(
         'must be "single_turn", "all" or "none".', default="single_turn"
     )
     deduplicate_contexts_max_history: Positive | None = field(
@@ -54,7 +72,11 @@ class WatermarkConfig(Validated):
     enforce: Bool = flag(default=False)
 
     def __init__(
-        self, key: int | str | None = None, *, key_file: str | os.PathLike | None = None, **settings: Any
+        self,
+        key: IntLike | str | None = None,
+        *,
+        key_file: str | os.PathLike | None = None,
+        **settings: Unpack[_Settings],
     ) -> None:
         if (key is None) == (key_file is None):
             raise ParameterError("key", ..., "or key_file is required, but not both. Give exactly one.")
@@ -80,9 +102,10 @@ class WatermarkConfig(Validated):
     def _without_key(self) -> Self:
         return self._unchecked(_secret=Secret(None))
 
-    def clone(self, /, **changes: Any) -> Self:
+    def clone(self, /, **changes: Unpack[_Changes]) -> Self:  # type: ignore[override]
         """A copy with some settings changed, or with another `key` or `key_file`."""
-        return super().clone(**({} if "key_file" in changes else {"key": self.key}) | changes)
+        own_key = {} if "key_file" in changes else {"key": self.key}
+        return super().clone(**{**own_key, **changes})
 
     def _non_default(self) -> dict[str, Any]:
         return {name: value for name, value in super()._non_default().items() if name != "_secret"}
