@@ -101,8 +101,7 @@ inline std::array<Masses, kCount> Mass(const std::array<Floats, kCount>& depths)
   }
   std::array<Masses, kCount> masses;
   for (size_t i = 0; i < kCount; ++i) {
-    // `series + 1` is never under 1/2, so 2**24 times it is an integer, and the definition's floor does
-    // nothing.
+    // `series + 1` is never under 1/2, so the definition's floor of 2**24 times it does nothing.
     const Floats shifted = BitCast<Floats>(BitCast<Ints>((series[i] + 1) * 0x1p20F) - (whole[i] << 23));
     const Ints high = Truncate(shifted);
     masses[i] = {high, Truncate((shifted - ToFloats(high)) * 0x1p20F)};

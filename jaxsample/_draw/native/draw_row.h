@@ -59,6 +59,9 @@ class RowDraw {
            (WantsRanking() && call_.ranking.processed);
   }
 
+  // Each filter is a step that narrows `row_`, and the choice and the reports see only what is left. A
+  // further step after top-p must be counted in `NeedsKeptSet`. One that can change the first token must then
+  // update `depth_` and `first_`.
   int32_t FilterAndChoose() {
     const Filters& filters = call_.filters;
     if (filters.max_depth != nullptr && filters.max_depth[r_] < kInfinity) {
@@ -68,8 +71,8 @@ class RowDraw {
     const int32_t top_p = filters.top_p == nullptr ? kAllMass : std::clamp(filters.top_p[r_], 0, kAllMass);
 
     // The winner of a race before a cut also wins after it, if it is kept. It usually is, and that is quicker
-    // to check than the cut is to make. But only our own noise is as quick over a whole row as over a small
-    // top-k.
+    // to check than the cut is to make. But with another noise than our own, a small top-k is worth making
+    // first, since it spares the race most of the row.
     const bool races_early = !NeedsKeptSet();
     int32_t winner = -1;
     if (top_k > 0) {

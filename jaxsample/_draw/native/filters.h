@@ -1,5 +1,4 @@
-// The filters. Each puts the tokens that it cuts at -inf, so the row itself is the kept set. Top-p is in
-// top_p.h.
+// Min-p and top-k. A filter puts the tokens that it cuts at -inf, so the row itself is the kept set.
 #pragma once
 
 #include "order.h"

@@ -1,25 +1,22 @@
 // One row of logits, as blocks of 128 ids with the greatest logit of each.
 #pragma once
 
-#include "arithmetic.h"
+#include "source.h"
 
 namespace jaxsample::JAXSAMPLE_LEVEL {
-
-constexpr int kBlock = 128;
 
 // The caller's logits are read once, for the blocks' maxima, and later steps use those to skip most blocks. A
 // block is copied only when it has to be widened, masked or changed. Ids past the vocabulary are at -inf.
 class Row {
  public:
-  Row() { Fill(empty_.logits); }
+  Row() { std::fill_n(empty_.logits, kBlock, -kInfinity); }
 
   // Starts on row `r`, after its mask. Returns whether it was free of NaN and +inf before the mask.
   bool Read(const Logits& logits, int64_t r) {
-    source_ = {logits.values, r * logits.width, logits.dtype, logits.mask ? logits.mask[r] : nullptr,
-               logits.vocab_size};
+    source_ = Source(logits, r);
     ForgetCopies();
     maxima_.assign(static_cast<size_t>(num_blocks() + kLanes - 1) / kLanes * kLanes, -kInfinity);
-    return WithValues([&](const auto* values) { return Scan(values); });
+    return source_.Scan(maxima_.data());
   }
 
   // Starts on the same logits as a row that has not been changed yet.
@@ -29,7 +26,7 @@ class Row {
     maxima_ = other.maxima_;
   }
 
-  int32_t size() const { return source_.size; }
+  int32_t size() const { return source_.size(); }
   int32_t num_blocks() const { return (size() + kBlock - 1) / kBlock; }
   bool Has(int32_t id) const { return id >= 0 && id < size(); }
 
@@ -46,8 +43,10 @@ class Row {
   const float* Block(int32_t b) {
     if (maxima_[b] == -kInfinity) return empty_.logits;
     if (places_[b] != kNoCopy) return copies_[places_[b]].logits;
-    if (source_.dtype != Dtype::kFloat32 || !IsWhole(b) || IsMasked(b)) return Unpacked(b);
-    return static_cast<const float*>(source_.values) + source_.offset + FirstId(b);
+    if (const float* in_place = source_.InPlace(b)) return in_place;
+    float* copy = Copy(b);
+    source_.Unpack(b, copy);
+    return copy;
   }
 
   float At(int32_t id) { return Has(id) ? Flush(Block(id / kBlock)[id % kBlock]) : -kInfinity; }
@@ -119,47 +118,10 @@ class Row {
   }
 
  private:
-  struct Source {
-    const void* values;
-    int64_t offset;
-    Dtype dtype;
-    const int32_t* mask;
-    int32_t size;
-  };
   struct alignas(64) Storage {
     float logits[kBlock];
   };
   static constexpr int32_t kNoCopy = -1;
-
-  static int64_t FirstId(int32_t b) { return int64_t{b} * kBlock; }
-  bool IsWhole(int32_t b) const { return b < size() / kBlock; }
-
-  bool IsMasked(int32_t b) const {
-    if (source_.mask == nullptr) return false;
-    const int32_t* words = source_.mask + FirstId(b) / 32;
-    return (words[0] & words[1] & words[2] & words[3]) != -1;
-  }
-
-  // The vector of logits from `id` on, after the mask.
-  Floats Masked(Floats logits, int64_t id) const {
-    const Ints bits = (Ints{} + 1) << Iota(0);
-    return (bits & (source_.mask[id >> 5] >> (id & 31))) == 0 ? Broadcast(-kInfinity) : logits;
-  }
-
-  static void Fill(float* block) {
-    for (int i = 0; i < kBlock; i += kLanes) Store(block + i, Broadcast(-kInfinity));
-  }
-
-  static float MaxOrInfinity(const float* block) {
-    Floats most = Broadcast(-kInfinity);
-    Ints is_nan = {};
-    for (int i = 0; i < kBlock; i += kLanes) {
-      const auto logits = Load<Floats>(block + i);
-      most = Max(most, logits);
-      is_nan |= ~(logits <= kInfinity);
-    }
-    return TrueLanes(is_nan) != 0 ? kInfinity : Flush(MaxOfLanes(most));
-  }
 
   void ForgetCopies() {
     places_.assign(num_blocks(), kNoCopy);
@@ -173,96 +135,8 @@ class Row {
     return copies_[places_[b]].logits;
   }
 
-  // Calls `use` with the caller's row, as a pointer of its own type.
-  template <typename Use>
-  auto WithValues(Use use) const -> decltype(use(static_cast<const float*>(nullptr))) {
-    switch (source_.dtype) {
-      case Dtype::kBfloat16:
-        return use(static_cast<const Bfloat16*>(source_.values) + source_.offset);
-      case Dtype::kFloat16:
-        return use(static_cast<const Float16*>(source_.values) + source_.offset);
-      default:
-        return use(static_cast<const float*>(source_.values) + source_.offset);
-    }
-  }
-
-  // The vector of the caller's logits from `id` on, where the row may end within it.
-  template <typename T>
-  Floats WidenUpToEnd(const T* values, int64_t id) const {
-    if (id + kLanes <= size()) return Widen(values + id);
-    T last[kLanes] = {};
-    if (id < size()) std::copy(values + id, values + size(), last);
-    return Iota(static_cast<int32_t>(id)) < size() ? Widen(last) : Broadcast(-kInfinity);
-  }
-
-  // Copies a block of the caller's logits, widened and masked.
-  __attribute__((noinline)) const float* Unpacked(int32_t b) {
-    float* block = Copy(b);
-    const int64_t first = FirstId(b);
-    WithValues([&](const auto* values) {
-      if (IsWhole(b)) {
-        for (int i = 0; i < kBlock; i += kLanes) Store(block + i, Widen(values + first + i));
-      } else {
-        for (int i = 0; i < kBlock; i += kLanes) Store(block + i, WidenUpToEnd(values, first + i));
-      }
-    });
-    if (source_.mask != nullptr) {
-      const int64_t count = std::min<int64_t>(kBlock, size() - first);
-      for (int i = 0; i < count; i += kLanes) Store(block + i, Masked(Load<Floats>(block + i), first + i));
-    }
-    return block;
-  }
-
-  template <typename T>
-  bool IsHealthy(const T* values, int64_t first) const {
-    Ints healthy = ~Ints{};
-    for (int64_t id = first; id < size(); id += kLanes) healthy &= WidenUpToEnd(values, id) < kInfinity;
-    return TrueLanes(~healthy) == 0;
-  }
-
-  // The maximum of a whole block. It also adds the block's logits to `sum`.
-  template <bool kIsMasked, typename T>
-  float ScanBlock(const T* values, int32_t b, Floats& sum) const {
-    const T* block = values + FirstId(b);
-    Floats sums = {};
-    Floats most = Broadcast(-kInfinity);
-#pragma GCC unroll 2
-    for (int i = 0; i < kBlock;
-         i += 2 * kLanes) {  // In pairs, to halve the chains of dependent instructions.
-      Floats one = Widen(block + i);
-      Floats other = Widen(block + i + kLanes);
-      sums += one + other;
-      if (kIsMasked) {
-        one = Masked(one, FirstId(b) + i);
-        other = Masked(other, FirstId(b) + i + kLanes);
-      }
-      most = Max(most, Max(one, other));
-    }
-    sum += sums;
-    return MaxOfLanes(most);
-  }
-
-  template <typename T>
-  bool Scan(const T* values) {
-    const int32_t whole = size() / kBlock;
-    Floats sum = {};
-    // One core gets half as much again from memory if it reads four parts of the row side by side.
-    const int32_t part = (whole + 3) / 4;
-    for (int32_t first = 0; first < part; ++first) {
-      for (int32_t b = first; b < whole; b += part) {
-        maxima_[b] = IsMasked(b) ? ScanBlock<true>(values, b, sum) : ScanBlock<false>(values, b, sum);
-      }
-    }
-    for (int32_t b = 0; b < whole; b += kLanes) Store(&maxima_[b], Flush(Load<Floats>(&maxima_[b])));
-    if (whole < num_blocks()) maxima_[whole] = MaxOrInfinity(Unpacked(whole));
-    // A sum with a term of NaN or +inf is NaN or +inf. So is one that overflowed, so such a row is read
-    // again.
-    const bool is_suspect = TrueLanes(~(sum < kInfinity)) != 0;
-    return IsHealthy(values, is_suspect ? 0 : FirstId(whole));
-  }
-
   Storage empty_ = {};
-  Source source_ = {};
+  Source source_;
   std::vector<float> maxima_;
   std::vector<int32_t> places_;  // Of each block in `copies_`.
   std::vector<Storage> copies_;

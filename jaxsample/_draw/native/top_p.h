@@ -12,8 +12,8 @@ struct MassBounds {
 };
 
 // Bounds on the exact mass of some tokens, from the float sum of their weights, which takes half the time.
-// That sum is within 3e-6 of the sum of `2**-depth`. Before its floor, a mass is within 1e-6 of `2**(40 -
-// depth)`. The floor takes less than 1 from each token, as does leaving out one that has no mass.
+// That sum is within 3e-6 of the sum of `2**-depth`, and a mass before its floor is within 1e-6 of 2**40
+// times that power. The floor takes less than 1 from each token, as does leaving out one that has no mass.
 inline MassBounds BoundsOf(double weight, const Row& row) {
   constexpr double kError = 5e-6;
   return {static_cast<uint64_t>(std::max(weight * (0x1p40 * (1 - kError)) - row.size(), 0.0)),
@@ -55,8 +55,8 @@ class TopP {
     before_ = band_mass_ = 0;
     num_bands_ = 0;
     Weighed last = Find(row, depth, goal_of(total.low));
-    if (last.mass < goal_of(total.high))
-      last = Find(row, depth, goal_of(TotalMass(row, depth)));  // A close call.
+    const bool is_close_call = last.mass < goal_of(total.high);
+    if (is_close_call) last = Find(row, depth, goal_of(TotalMass(row, depth)));
     KeepThrough(row, last.token);
   }
 
