@@ -18,6 +18,8 @@ from jaxsample._params.sampling import RequestOutputKind, SamplingParams, Sampli
 from jaxsample._params.structured import StructuredOutputsParams
 from jaxsample._params.thinking import ThinkingMarkers
 from jaxsample._params.watermark import WatermarkConfig
+from jaxsample._pool.pool import RequestPool
+from jaxsample._pool.warm_up import warm_up
 from jaxsample._processors.chain import chain
 from jaxsample._processors.on_host import on_host
 from jaxsample._processors.stateful import StatefulProcessor
@@ -28,7 +30,6 @@ from jaxsample._sampler.sample import process, sample
 from jaxsample._serving.state import State, admit, init_state, release
 from jaxsample._serving.step import step
 from jaxsample._serving.verify import verify
-from jaxsample._serving.warm_up import warm_up
 from jaxsample._text.detector import WatermarkDetection, detect_watermark
 from jaxsample._text.masks import grammar_mask
 from jaxsample._text.outputs import CompletionOutput, RequestOutput
@@ -47,6 +48,7 @@ __all__ = [
     "RepetitionDetectionParams",
     "RequestOutput",
     "RequestOutputKind",
+    "RequestPool",
     "RequestStream",
     "Result",
     "SamplerConfig",

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import flax.struct
 import jax
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsample._draw.id_lists import IdLists
-from jaxsample._draw.keys import key_words, typed_key
+from jaxsample._draw.keys import Tag, derive, key_words, typed_key
 from jaxsample._draw.mesh import replicate
 from jaxsample._draw.processor_state import ProcessorState
 from jaxsample._draw.shard import Shard
@@ -59,11 +59,11 @@ class State:
         """The key of a slot's unseeded request. Pass it to `admit`, and the request resumes its stream."""
         seeds = seeds_of(self.batch)
         assert seeds is not None
-        return typed_key(_read_slot(seeds.words, _checked_slot(self, slot))[0])
+        return typed_key(_read_slot(seeds.words, checked_slot(self, slot))[0])
 
     def slot_processor_state(self, slot: int) -> ProcessorState | None:
         """The state of a slot's processors, for `admit` to resume from. None if the pin has no state."""
-        return _read_slot(self._processor_state, _checked_slot(self, slot))
+        return _read_slot(self._processor_state, checked_slot(self, slot))
 
 
 def init_state(config: SamplerConfig, num_slots: int, key: jax.Array | None = None) -> State:
@@ -84,8 +84,8 @@ def init_state(config: SamplerConfig, num_slots: int, key: jax.Array | None = No
     config = config.clone(pin=True) if config.pin is False else config
     slot = State(
         pack([None], config, pinned_shapes(config)),
-        _history(np.empty(0, np.int32), config),
-        _history(np.empty(0, np.int32), config),
+        _histories([], 1, config),
+        _histories([], 1, config),
         np.zeros(1, bool),  # type: ignore[arg-type]
         None if key is None else _one_key(key)[None],
         np.zeros(1, np.int32),  # type: ignore[arg-type]
@@ -115,7 +115,7 @@ def admit(
         tokenizer: Needed only for `bad_words`.
         processor_state: An earlier `slot_processor_state`. A stateful processor needs it to resume.
     """
-    index, config = _checked_slot(state, slot), state.batch.config
+    index, config = checked_slot(state, slot), state.batch.config
     prompt = token_array("prompt_ids", prompt_ids, config.vocab_size)
     output = token_array("output_ids", output_ids, config.vocab_size)
     request = one_row(params, config, prompt_length=len(prompt), tokenizer=tokenizer)
@@ -125,38 +125,57 @@ def admit(
     if key is None and state._key is None and needs_key(request):
         raise missing_key()
     processor_state = _resumed_state(state, request, len(output), processor_state)
-    shapes = {field: column.data for field, column in columns_of(state.batch).items()}
-    shapes = jax.tree.map(lambda table: np.empty(table.shape[1:], table.dtype), shapes)
-    row = pack([request], config, shapes, with_secret=False)
-    words = None if key is None else _one_key(key)
-    return _admit(
-        state, index, row, _history(prompt, config), _history(output, config), words, processor_state
-    )
+    admission = Admission(int(index), request, prompt, output, processor_state)
+    return _admit(state, _rows_of(state, [admission], 1), None if key is None else _one_key(key), None)
 
 
 def release(state: State, slot: int) -> State:
     """Empties a slot. The state is consumed, unless the slot is refused."""
-    return _release(state, _checked_slot(state, slot))
+    return _release(state, checked_slot(state, slot))
+
+
+class Admission(NamedTuple):
+    """A request that has passed every check, and the slot for it. `processor_state` has one row."""
+
+    slot: int
+    request: Request
+    prompt_ids: Sequence[int] | np.ndarray
+    output_ids: Sequence[int] | np.ndarray
+    processor_state: ProcessorState | None
+
+
+def admit_many(state: State, admissions: Sequence[Admission], numbers: Sequence[int], size: int) -> State:
+    """Fills distinct slots in one device call, which is compiled for `size` of them.
+
+    An unseeded request gets the key that `admit` would give it after `numbers[i]` earlier admissions.
+    """
+    padded = np.zeros(size, np.uint32)
+    padded[: len(numbers)] = [number % 2**32 for number in numbers]
+    return _admit(checked_state(state), _rows_of(state, admissions, size), None, padded)
 
 
 def checked_state(state: State) -> State:
     if not isinstance(state, State):
         rule = "is not a State. Make one with init_state, and mind that step returns (state, result)."
         raise ParameterError("state", ..., rule)
+    ids = state.output.ids
+    if isinstance(ids, jax.Array) and not isinstance(ids, jax.core.Tracer) and ids.is_deleted():
+        rule = "was donated to an earlier admit, release or step. Use the state that this call returned."
+        raise ParameterError("state", ..., rule)
     return state
 
 
 def is_count(value: Any) -> bool:
-    return _is_integer(value) and value >= 1
+    return is_integer(value) and value >= 1
 
 
-def _is_integer(value: Any) -> bool:
+def is_integer(value: Any) -> bool:
     return np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iu"
 
 
-def _checked_slot(state: State, slot: int) -> np.int32:
+def checked_slot(state: State, slot: int) -> np.int32:
     num_slots = len(checked_state(state).finished)
-    if not _is_integer(slot) or not 0 <= operator.index(slot) < num_slots:
+    if not is_integer(slot) or not 0 <= operator.index(slot) < num_slots:
         raise ParameterError("slot", slot, f"must be an integer in [0, {num_slots}).")
     return np.int32(operator.index(slot))
 
@@ -195,10 +214,40 @@ def _resumed_state(
     return given
 
 
-def _history(ids: np.ndarray, config: SamplerConfig) -> Tokens:
-    padded = np.full((1, config.max_model_len), PAD, np.int32)
-    padded[0, : len(ids)] = ids
-    return Tokens(padded, np.array([len(ids)], np.int32))  # type: ignore[arg-type]
+def _histories(rows: Sequence[Sequence[int] | np.ndarray], size: int, config: SamplerConfig) -> Tokens:
+    ids, lengths = np.full((size, config.max_model_len), PAD, np.int32), np.zeros(size, np.int32)
+    for index, row in enumerate(rows):
+        ids[index, : len(row)], lengths[index] = row, len(row)
+    return Tokens(ids, lengths)  # type: ignore[arg-type]
+
+
+class _Rows(NamedTuple):
+    """What is written to some slots. A row whose slot is out of range is padding."""
+
+    slots: np.ndarray
+    batch: Batch
+    prompt: Tokens
+    output: Tokens
+    processor_state: ProcessorState | None
+
+
+def _rows_of(state: State, admissions: Sequence[Admission], size: int) -> _Rows:
+    config, padding = state.batch.config, size - len(admissions)
+    shapes = {field: column.data for field, column in columns_of(state.batch).items()}
+    shapes = jax.tree.map(lambda table: np.empty(table.shape[1:], table.dtype), shapes)
+    states = jax.tree.map(lambda leaf: np.zeros((size, *leaf.shape[1:]), leaf.dtype), state._processor_state)
+    for row, admission in enumerate(admissions):
+        for table, leaf in zip(
+            jax.tree.leaves(states), jax.tree.leaves(admission.processor_state), strict=False
+        ):
+            table[row] = np.asarray(leaf)[0]
+    return _Rows(
+        np.array([each.slot for each in admissions] + [len(state.finished)] * padding, np.int32),
+        pack([*(each.request for each in admissions), *[None] * padding], config, shapes, with_secret=False),
+        _histories([each.prompt_ids for each in admissions], size, config),
+        _histories([each.output_ids for each in admissions], size, config),
+        states,
+    )
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -211,41 +260,30 @@ def _read_slot(table: T, slot: jax.Array) -> T:
     return jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(replicate(leaf, leaf), slot, 1), table)
 
 
-def _write(table: T, row: T, slot: jax.Array) -> T:
-    return jax.tree.map(lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, slot, 0), table, row)
+def _write(table: T, rows: T, slots: jax.Array | np.ndarray) -> T:
+    return jax.tree.map(lambda old, new: old.at[slots].set(new, mode="drop"), table, rows)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _admit(
-    state: State,
-    slot: jax.Array,
-    row: Batch,
-    prompt: Tokens,
-    output: Tokens,
-    words: jax.Array | None,
-    processor_state: ProcessorState | None,
-) -> State:
-    state, row, prompt, output, processor_state = replicate(
-        (state, row, prompt, output, processor_state), state.finished
-    )
+def _admit(state: State, rows: _Rows, words: jax.Array | None, numbers: jax.Array | None) -> State:
+    """Unseeded rows get the key `words`, or else the state's key folded with their `numbers`."""
+    state, rows, numbers = replicate((state, rows, numbers), state.finished)
+    slots, batch, prompt, output, processor_state = rows
+    if words is None and state._key is not None:
+        words = derive(state._key[0], Tag.ROW, state._admissions[0] if numbers is None else numbers)
     if words is not None:
-        row = with_seeds(row, with_keys(seeds_of(row), words[None], 0))
-    elif state._key is not None:
-        row = with_seeds(row, with_keys(seeds_of(row), state._key[0], state._admissions[0]))
-    if processor_state is not None:
-        state = dataclasses.replace(
-            state, _processor_state=_write(state._processor_state, processor_state, slot)
-        )
+        batch = with_seeds(batch, with_keys(seeds_of(batch), words.reshape(-1, 2), 0))
     finished = is_finished(
-        row, IdLists.of(prompt.ids, prompt.length), IdLists.of(output.ids, output.length), row.active
+        batch, IdLists.of(prompt.ids, prompt.length), IdLists.of(output.ids, output.length), batch.active
     )
     return dataclasses.replace(
         state,
-        batch=with_secret(_write(with_secret(state.batch, None), row, slot), secret_of(state.batch)),
-        prompt=_write(state.prompt, prompt, slot),
-        output=_write(state.output, output, slot),
-        finished=_write(state.finished, finished, slot),
+        batch=with_secret(_write(with_secret(state.batch, None), batch, slots), secret_of(state.batch)),
+        prompt=_write(state.prompt, prompt, slots),
+        output=_write(state.output, output, slots),
+        finished=_write(state.finished, finished, slots),
         _admissions=state._admissions + 1,
+        _processor_state=_write(state._processor_state, processor_state, slots),
     )
 
 
@@ -255,7 +293,7 @@ def _release(state: State, slot: jax.Array) -> State:
     empty = Tokens(jnp.full_like(state.prompt.ids[:1], PAD), jnp.zeros_like(state.prompt.length[:1]))
     return state.replace(
         batch=state.batch.replace(active=state.batch.active.at[slot].set(False)),
-        prompt=_write(state.prompt, empty, slot),
-        output=_write(state.output, empty, slot),
+        prompt=_write(state.prompt, empty, slot[None]),
+        output=_write(state.output, empty, slot[None]),
         finished=state.finished.at[slot].set(False),
     )

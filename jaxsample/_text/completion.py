@@ -1,6 +1,6 @@
 """One output of a request, token by token: when it stops, its text and its logprobs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from jaxsample._params.admission import Request
 from jaxsample._params.backend import Backend
@@ -29,7 +29,9 @@ class Completion:
         stops: StopIndex | None,
     ) -> None:
         params = self._params = request.params
-        self.grammar = grammar
+        self.grammar = grammar and grammar.fork()
+        self._grammar_at_start = grammar
+        self._foreseen = 0  # How many tokens the grammar has taken that are still to be pushed.
         self.finish_reason: FinishReason | None = None
         self._stop_reason: int | str | None = None
         self._index = index
@@ -66,9 +68,12 @@ class Completion:
 
     def push(self, token: int, scores: ScoreLists | None, stats: TokenStats | None) -> None:
         """Appends a token to an output that has not finished."""
-        if self.grammar and not self.grammar.advance(token):
-            self.finish("error", self.grammar.error)
-            return
+        if self.grammar:
+            if self._foreseen:
+                self._foreseen -= 1
+            elif not self.grammar.advance(token):
+                self.finish("error", self.grammar.error)
+                return
         self._token_ids.append(token)
         ending = None
         if token in self._stop_ids or self._repetition or len(self._token_ids) >= self._max_tokens:
@@ -90,6 +95,24 @@ class Completion:
         self._pieces.append(text)
         if ending:
             self.finish(*ending)
+
+    @property
+    def token_ids(self) -> Sequence[int]:
+        """The tokens so far."""
+        return self._token_ids
+
+    def foresee(self, tokens: Iterable[int]) -> None:
+        """Moves the grammar past tokens that will be pushed later, so that it gives the mask after them."""
+        for token in tokens:
+            if self.grammar and self.grammar.advance(token):
+                self._foreseen += 1
+
+    def forget_foreseen(self) -> None:
+        """Moves the grammar back to the last token that was pushed."""
+        if self.grammar and self._grammar_at_start and self._foreseen:
+            self.grammar, self._foreseen = self._grammar_at_start.fork(), 0
+            for token in self._token_ids:
+                self.grammar.advance(token)
 
     def check_stats(self, stats: TokenStats | None) -> None:
         """Refuses statistics unlike those of the earlier tokens, since there is one entry for each token."""

@@ -18,6 +18,7 @@ class PromptScores:
     """What `prompt_logprobs` and `prompt_logprob_token_ids` asked for, as far as it has arrived.
 
     Attributes:
+        next_position: The position of the next prompt token to be scored.
         is_complete: Whether all the scores that were asked for are in.
         logprobs: One entry for each prompt token, once all are in, if they were asked for.
         candidates: The scores of `prompt_logprob_token_ids`, likewise.
@@ -27,16 +28,20 @@ class PromptScores:
         params = request.params
         self._request = request
         self._prompt_ids = prompt_ids
-        self._next = (params.prompt_logprob_start or 0) + 1  # The next position to be scored.
+        self.next_position = (params.prompt_logprob_start or 0) + 1
         self._recorder: LogprobsRecorder | None = None
         self._chunks: list[np.ndarray] = []
         self.is_complete = not scores_prompt(params)
         self.logprobs: Sequence[Position | None] | None = None
         self.candidates: np.ndarray | None = None
         if params.prompt_logprobs is not None:
-            namer = Detokenizer(backend, prompt_ids[: self._next]) if params.detokenize and backend else None
+            namer = (
+                Detokenizer(backend, prompt_ids[: self.next_position])
+                if params.detokenize and backend
+                else None
+            )
             self._recorder = LogprobsRecorder(
-                flat=params.flat_logprobs, detokenizer=namer, unscored=self._next
+                flat=params.flat_logprobs, detokenizer=namer, unscored=self.next_position
             )
         self._publish_if_complete()
 
@@ -54,12 +59,12 @@ class PromptScores:
             rule = f"has {self._missing} positions left to score, but got {count}. Push each one once."
             raise ParameterError("prompt_ids", ..., rule)
         if self._recorder and params.prompt_logprobs is not None:
-            tokens = self._prompt_ids[self._next : self._next + count]
+            tokens = self._prompt_ids[self.next_position : self.next_position + count]
             vocab_size = self._request.config.vocab_size
             scores = read_scores("prompt_logprobs", logprobs, tokens, params.prompt_logprobs, vocab_size)
             for entry in scores:
                 self._recorder.append(entry)
-        self._next += count
+        self.next_position += count
         if params.prompt_logprob_token_ids:
             self._chunks.append(np.asarray(candidates))
         self._publish_if_complete()
@@ -83,7 +88,7 @@ class PromptScores:
 
     @property
     def _missing(self) -> int:
-        return len(self._prompt_ids) - self._next
+        return len(self._prompt_ids) - self.next_position
 
     @staticmethod
     def _read_candidates(candidates: ArrayLike | None, width: int) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxsample._params.admission import resolve
+from jaxsample._params.admission import Request, resolve
 from jaxsample._params.config import SamplerConfig, check_ids
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.fields import one_or_many, plain
@@ -71,7 +71,7 @@ class RequestStream:
             raise ParameterError("detokenize", True, "needs a tokenizer. Pass one, or set detokenize=False.")
 
         self.params = request.params
-        self._config = config
+        self._request, self._config = request, config
         self._request_id, self._prompt = request_id, prompt
         self._prompt_scores = PromptScores(request, self._prompt_ids, backend)
         self._sent_any = False
@@ -80,8 +80,7 @@ class RequestStream:
         stops = StopIndex(self.params.stop) if self.params.stop else None
         grammar = Grammar(request, self._prompt_ids, backend) if params.structured_outputs else None
         self._completions = [
-            Completion(index, request, self._prompt_ids, backend, grammar and grammar.fork(), stops)
-            for index in range(params.n)
+            Completion(index, request, self._prompt_ids, backend, grammar, stops) for index in range(params.n)
         ]
         self._running = params.n
         self._end_if_only_scoring()
@@ -243,6 +242,26 @@ def grammar_of(stream: RequestStream, index: int) -> Grammar | None:
     """The grammar that an output follows. None if it has none, or has finished."""
     completion = stream._completion(index)
     return None if completion.finish_reason else completion.grammar
+
+
+def completion_of(stream: RequestStream, index: int) -> Completion:
+    """One output's state. Its tokens must still go through `append_tokens`."""
+    return stream._completion(index)
+
+
+def request_of(stream: RequestStream) -> Request:
+    """A stream's request, as it was admitted."""
+    return stream._request
+
+
+def fail_all(stream: RequestStream, reason: str) -> RequestOutput | None:
+    """`fail`, for all the outputs that are running."""
+    return stream._end(stream._completions, "error", reason)
+
+
+def first_unscored(stream: RequestStream) -> int:
+    """The position in the prompt whose logits give the next score that `push_prompt_scores` expects."""
+    return stream._prompt_scores.next_position - 1
 
 
 def config_of(stream: RequestStream) -> SamplerConfig:

@@ -16,6 +16,7 @@ LAYERS = [
     {"_sampler"},
     {"_serving", "reference"},
     {"_text"},
+    {"_pool"},
     {"_generation"},
     {"__init__"},
     {"demo", "plot", "_self_test", "_cli", "__main__"},

@@ -1,0 +1,1 @@
+"""The request pool: slots, streams and masks behind one object."""
