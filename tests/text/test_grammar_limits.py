@@ -38,6 +38,7 @@ def test_a_terminal_that_is_huge_when_written_out_is_refused(constraint):
         model().stream(constraint)
 
 
+@pytest.mark.slow
 def test_a_grammar_that_exhausts_the_compiler_is_refused_and_the_next_is_served():
     twice = [{name: {"$ref": f"#/$defs/{i + 1}", "type": "object"} for name in "ab"} for i in range(40)]
     definitions = {str(i): {"properties": properties} for i, properties in enumerate([*twice, {}])}

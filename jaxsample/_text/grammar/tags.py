@@ -52,6 +52,8 @@ def _read_tags(document: Mapping[str, Any]) -> Iterator[tuple[str, str, Mapping[
                 raise ValueError(f"{unsupported[0]!r} is not supported")
         case _:
             raise ValueError(_TAG_FORM)
+    known = {text for text in triggers if text}
+    lengths = sorted(set(map(len, known)))
     for structure in structures:
         match structure:
             case {"begin": str(begin), "end": str(end), "schema": Mapping() as schema}:
@@ -60,7 +62,7 @@ def _read_tags(document: Mapping[str, Any]) -> Iterator[tuple[str, str, Mapping[
                 pass
             case _:
                 raise ValueError(_TAG_FORM)
-        trigger = min((text for text in triggers if text and begin.startswith(text)), key=len, default=None)
+        trigger = next((begin[:length] for length in lengths if begin[:length] in known), None)
         if trigger is None:
             raise ValueError(f"{begin!r} starts with none of the triggers")
         yield trigger, begin, schema, end
