@@ -1,8 +1,8 @@
 """A constraint on the form of a request's text."""
 
 import json
-from collections.abc import Callable, Iterator
-from typing import Annotated, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
@@ -10,7 +10,11 @@ from jaxsample._params.errors import ParameterError
 from jaxsample._params.fields import Bool, List, Text, Word
 from jaxsample._params.frozen import freeze
 from jaxsample._params.json_text import parse_json
+from jaxsample._params.static_types import BoolField, Converted
 from jaxsample._params.validated import Validated, field, flag
+
+if TYPE_CHECKING:
+    from jaxsample._params.static_types import clone_like
 
 MAX_CHARACTERS = 1_000_000
 MAX_NESTING = {"json": 64, "structural_tag": 80}
@@ -58,18 +62,27 @@ class StructuredOutputsParams(Validated):
 
     _outer = "structured_outputs"
 
-    json: _Document | None = field("must be a JSON schema, as a dict or as text.", default=None)
+    json: Converted[_Document | None, Mapping[str, object]] = field(
+        "must be a JSON schema, as a dict or as text.", default=None
+    )
     regex: Text | None = field("must be a regular expression, as a string.", default=None)
-    choice: List[Text] | None = field("must be a list of strings.", default=None)
+    choice: Converted[List[Text] | None, Iterable[str]] = field("must be a list of strings.", default=None)
     grammar: Text | None = field("must be the text of a Lark or GBNF grammar.", default=None)
-    json_object: Bool | None = field("must be True, or left out.", default=None)
-    structural_tag: _Document | None = field("must be a dict, or its JSON text.", default=None)
-    disable_any_whitespace: Bool = flag(default=False)
-    disable_additional_properties: Bool = flag(default=False)
+    json_object: BoolField[Bool | None] = field("must be True, or left out.", default=None)
+    structural_tag: Converted[_Document | None, Mapping[str, object]] = field(
+        "must be a dict, or its JSON text.", default=None
+    )
+    disable_any_whitespace: BoolField[Bool] = flag(default=False)
+    disable_additional_properties: BoolField[Bool] = flag(default=False)
     whitespace_pattern: Word | None = field(
         "must be a non-empty regular expression. For no free whitespace, set disable_any_whitespace.",
         default=None,
     )
+
+    if TYPE_CHECKING:
+
+        @clone_like(lambda: StructuredOutputsParams)
+        def clone(self) -> None: ...  # type: ignore[override]
 
     def all_constraints_none(self) -> bool:
         """Whether no constraint is set. As in vLLM, never true of an object that could be built."""
