@@ -123,8 +123,9 @@ def _check_against_config(params: SamplingParams, config: SamplerConfig) -> None
     _check_limit("stop", params.stop, len(params.stop), "max_stop_strings", config.max_stop_strings)
     for name in _ID_LISTS:
         check_ids(name, getattr(params, name), config.vocab_size)
-    for word in params.bad_words_token_ids or ():
-        check_ids("bad_words_token_ids", word, config.vocab_size)
+    for name in ("bad_words_token_ids", "dry_sequence_breaker_ids"):
+        for sequence in getattr(params, name) or ():
+            check_ids(name, sequence, config.vocab_size)
     for name in ("allowed_token_ids", "trace_decode_token_ids"):
         if getattr(params, name) == []:
             raise ParameterError(name, [], "leaves no token to generate. List some ids, or use None.")

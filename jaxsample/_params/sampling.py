@@ -118,6 +118,9 @@ _Biases = Annotated[
     BeforeValidator(lambda value: dict(value) if isinstance(value, Mapping) else value),
     AfterValidator(FrozenDict),
 ]
+_Sequences = List[Annotated[List[Int], Field(min_length=1)]]
+_Cutoff = Annotated[Float, Field(ge=0, lt=1)]
+_UpTo100 = Annotated[Float, Field(ge=0, le=100)]
 _ExtraArgs = Annotated[dict[Any, Any], AfterValidator(freeze), AfterValidator(_fits_64_bits)]
 
 TEMPERATURE_RULE = "must be a number in [0, 2]. Use 0 to always pick the likeliest token."
@@ -127,6 +130,20 @@ _MAX_TOKENS_RULE = (
     "must be an integer from 1, or 0 in a request that scores its prompt. Use None for no limit."
 )
 IDS_RULE = "must be a list of integer token ids. Tokenize text first."
+_SEQUENCES_RULE = "must be a list of non-empty lists of token ids, such as [[5], [7, 8]]."
+_CUTOFF_RULE = "must be a number in [0, 1). Use 0 to keep every token."
+
+_FILTERS_OFF = {
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "top_n_sigma": 0.0,
+    "typical_p": 1.0,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
+    "xtc_probability": 0.0,
+    "mirostat": 0,
+}
 
 
 class SamplingParams(Validated):
@@ -142,8 +159,8 @@ class SamplingParams(Validated):
         frequency_penalty: In [-2, 2]. Subtracted from a token's logit for each time it is in the output.
         repetition_penalty: In [1e-6, 1e6]. For a token in the prompt or the output, it divides a positive
             logit and multiplies a negative one.
-        temperature: In [0, 2]. It divides the logits. 0 is greedy, and resets `top_p`, `top_k` and `min_p`.
-            Any other value under 0.01 becomes 0.01, with a warning.
+        temperature: In [0, 2]. It divides the logits. 0 is greedy, and turns off every filter, from `top_p`
+            to `mirostat`. Any other value under 0.01 becomes 0.01, with a warning.
         top_p: In (0, 1]. Keeps the fewest tokens that hold this share of what `min_p` and `top_k` left.
         top_k: Keeps this many of the likeliest tokens. 0 and -1 keep all.
         min_p: In [0, 1]. Keeps the tokens that are at least this likely, relative to the likeliest.
@@ -186,6 +203,30 @@ class SamplingParams(Validated):
         skip_reading_prefix_cache: Carried for the engine. None becomes whether the prompt is scored.
         routed_experts_prompt_start: Carried for the engine: a position in the prompt.
         extra_args: Carried for the engine: a free-form dict.
+        no_repeat_ngram_size: Bans each token that would repeat an n-gram of this size from the prompt or the
+            output. 0 is off.
+        dry_multiplier: In [0, 1e6]. DRY ("don't repeat yourself") lowers the logit of a token that would
+            extend a repeat of `n` tokens by `dry_multiplier * dry_base ** (n - dry_allowed_length)`.
+        dry_base: In [1, 1e6]. The factor by which DRY's penalty grows with each repeated token.
+        dry_allowed_length: The length of the shortest repeat whose extension DRY penalises.
+        dry_penalty_last_n: How many of the last tokens DRY searches. -1 is all, and 0 turns DRY off.
+        dry_sequence_breakers: Strings that a repeat cannot reach back over. They need a tokenizer. If this
+            field and the next are both None, they are a newline, `:`, `"` and `*`.
+        dry_sequence_breaker_ids: The same, as sequences of ids. An empty list alone means no breakers.
+        top_n_sigma: Keeps the logits within this many standard deviations of the greatest. 0 or less is off.
+        dynatemp_range: In [0, 100]. Moves the temperature by up to this much: down where the entropy is low,
+            and up where it is high. 0 is off. It is refused at temperature 0.
+        dynatemp_exponent: In [0, 100]. The power to which the entropy, as a share of its maximum, is raised.
+        typical_p: In (0, 1]. Keeps the tokens whose surprise is nearest to the entropy, up to this share of
+            the mass. 1 is off.
+        epsilon_cutoff: In [0, 1). Keeps the tokens that are at least this probable.
+        eta_cutoff: In [0, 1). Like `epsilon_cutoff`, but the cutoff falls where the entropy is high.
+        xtc_probability: In [0, 1]. The chance at each step that XTC ("exclude top choices") removes all
+            tokens at or over `xtc_threshold`, except the least likely of them.
+        xtc_threshold: In [0, 1]. The probability from which a token is a top choice. Over 0.5, XTC is off.
+        mirostat: 2 for Mirostat 2, which cuts the tail so as to hold the mean surprise steady. 0 is off.
+        mirostat_tau: In [0, 100]. The mean surprise that mirostat aims for, in bits.
+        mirostat_eta: In [0, 10]. How fast mirostat corrects its cutoff.
 
     Raises:
         ParameterError: A field is unknown, or breaks its rule.
@@ -230,9 +271,7 @@ class SamplingParams(Validated):
     bad_words: OneOrManyStringsField[Distinct[Word]] = field(
         "must be a list of non-empty strings.", default=FrozenList(), pin=True
     )
-    bad_words_token_ids: IdListsField[List[Annotated[List[Int], Field(min_length=1)]] | None] = field(
-        "must be a list of non-empty lists of token ids, such as [[5], [7, 8]].", default=None
-    )
+    bad_words_token_ids: IdListsField[_Sequences | None] = field(_SEQUENCES_RULE, default=None)
     structured_outputs: NestedField[
         Annotated[StructuredOutputsParams | None, nested(StructuredOutputsParams)]
     ] = field("must be a StructuredOutputsParams, or a dict of its arguments.", default=None, pin=True)
@@ -293,6 +332,54 @@ class SamplingParams(Validated):
     )
     extra_args: _ExtraArgs | None = field(
         "must be a dict, whose integers fit in 64 bits.", default=None, hashed=False
+    )
+
+    # The methods of transformers and llama.cpp, in the order of their stages.
+    no_repeat_ngram_size: IntField[Count] = field(
+        "must be an integer from 0. Use 0 to allow repeats.", default=0, pin="no_repeat_ngram"
+    )
+    dry_multiplier: FloatField[Annotated[Float, Field(ge=0, le=1e6)]] = field(
+        "must be a number in [0, 1e6]. Use 0 for no penalty.", default=0.0, pin="dry"
+    )
+    dry_base: FloatField[Annotated[Float, Field(ge=1, le=1e6)]] = field(
+        "must be a number in [1, 1e6]. For no penalty, use dry_multiplier=0.", default=1.75
+    )
+    dry_allowed_length: IntField[Count] = field("must be an integer from 0. The usual one is 2.", default=2)
+    dry_penalty_last_n: IntField[_CountOrOff] = field(
+        "must be an integer from -1. Use -1 to search the whole prompt and output.", default=-1
+    )
+    dry_sequence_breakers: Converted[List[Word] | None, Iterable[str]] = field(
+        "must be a list of non-empty strings. Use [] for no breakers.", default=None
+    )
+    dry_sequence_breaker_ids: IdListsField[_Sequences | None] = field(_SEQUENCES_RULE, default=None)
+    top_n_sigma: FloatField[Annotated[Float, Field(ge=-1e6, le=1e6)]] = field(
+        "must be a number in [-1e6, 1e6]. Use 0 to keep every token.", default=0.0, pin=True
+    )
+    dynatemp_range: FloatField[_UpTo100] = field(
+        "must be a number in [0, 100]. Use 0 for a fixed temperature.", default=0.0, pin="dynatemp"
+    )
+    dynatemp_exponent: FloatField[_UpTo100] = field(
+        "must be a number in [0, 100]. The usual one is 1.", default=1.0
+    )
+    typical_p: FloatField[Annotated[Float, Field(gt=0, le=1)]] = field(
+        "must be a number in (0, 1]. Use 1 to keep every token.", default=1.0, pin="typical"
+    )
+    epsilon_cutoff: FloatField[_Cutoff] = field(_CUTOFF_RULE, default=0.0, pin="epsilon")
+    eta_cutoff: FloatField[_Cutoff] = field(_CUTOFF_RULE, default=0.0, pin="eta")
+    xtc_probability: FloatField[Fraction] = field(
+        "must be a number in [0, 1]. Use 0 to keep the top choices.", default=0.0, pin="xtc"
+    )
+    xtc_threshold: FloatField[Fraction] = field(
+        "must be a number in [0, 1]. The usual one is 0.1.", default=0.1
+    )
+    mirostat: IntField[Annotated[Int, Field(ge=0, le=2, multiple_of=2)]] = field(
+        "must be 0 for off, or 2 for Mirostat 2. Version 1 is not offered.", default=0, pin=True
+    )
+    mirostat_tau: FloatField[_UpTo100] = field(
+        "must be a number of bits in [0, 100]. The usual one is 5.", default=5.0
+    )
+    mirostat_eta: FloatField[Annotated[Float, Field(ge=0, le=10)]] = field(
+        "must be a number in [0, 10]. The usual one is 0.1.", default=0.1
     )
 
     if TYPE_CHECKING:
@@ -406,7 +493,10 @@ class SamplingParams(Validated):
             if self.n > 1:
                 rule = "would give identical outputs at temperature=0. Use n=1, or raise the temperature."
                 raise ParameterError("n", self.n, rule)
-            self._set(top_p=1.0, top_k=0, min_p=0.0)
+            if self.dynatemp_range > 0:
+                rule = "has no temperature to move at temperature=0. Set it to 0, or raise the temperature."
+                raise ParameterError("dynatemp_range", self.dynatemp_range, rule)
+            self._set(**_FILTERS_OFF)
         if self.skip_reading_prefix_cache is None:
             self._set(skip_reading_prefix_cache=self._scores_prompt)
 

@@ -107,7 +107,7 @@ def test_a_body_gives_these_fields_and_is_left_alone(body, fields):
         ({"logit_bias": [[3, 1]]}, "logit_bias"),
         ({"mirostat": 1}, "mirostat"),
         ({"mirostats": 0}, "mirostats"),
-        ({"typical_p": 0.9}, "typical_p"),
+        ({"top_a": 0.9}, "top_a"),
         ({"do_sample": False}, "do_sample"),
         ({"version": 1}, "version"),
         ({"echo": True, "max_tokens": 0}, "max_tokens"),

@@ -35,6 +35,13 @@ EVERYTHING = SamplingParams(
     include_stop_str_in_output=True, output_kind="DELTA", stream_interval=2, skip_clone=True,
     skip_reading_prefix_cache=False, routed_experts_prompt_start=1, extra_args={"a": [1, {"b": None}]},
 )  # fmt: skip
+METHODS = {
+    "no_repeat_ngram_size": 3, "dry_multiplier": 0.8, "dry_base": 2, "dry_allowed_length": 3,
+    "dry_penalty_last_n": 64, "dry_sequence_breakers": [], "dry_sequence_breaker_ids": [[1, 2], [3]],
+    "top_n_sigma": 1, "dynatemp_range": 0.5, "dynatemp_exponent": 2, "typical_p": 0.9, "epsilon_cutoff": 3e-4,
+    "eta_cutoff": 2e-3, "xtc_probability": 0.5, "xtc_threshold": 0.2, "mirostat": 2, "mirostat_tau": 3,
+    "mirostat_eta": 0.2,
+}  # fmt: skip
 
 
 def halve(output, logits):
@@ -67,6 +74,15 @@ def test_every_field_refuses_the_wrong_type_by_name(name):
         *(("logit_bias", {1: value}) for value in (math.nan, math.inf, 1e39, -1e39, True, "1")),
         ("logit_bias", {1.5: 1}),
         ("seed", 2**63),
+        *((name, -2e6) for name in METHODS),
+        *((name, value) for name in METHODS for value in (math.nan, math.inf)),
+        *((name, 1) for name in ("epsilon_cutoff", "eta_cutoff", "mirostat")),
+        *((name, 1.5) for name in ("typical_p", "xtc_probability", "xtc_threshold")),
+        ("typical_p", 0),
+        ("dry_base", 0.9),
+        ("dry_penalty_last_n", -2),
+        ("dry_sequence_breakers", [""]),
+        ("dry_sequence_breaker_ids", [[]]),
         ("temperature", "0.5"),
         ("temperature", np.True_),
         ("top_k", np.float32(3)),
@@ -83,6 +99,15 @@ def test_every_field_refuses_the_wrong_type_by_name(name):
 )
 def test_an_unsafe_or_ambiguous_value_is_refused(name, value):
     assert refused(SamplingParams, **{name: value}).parameter == name
+
+
+def test_a_greedy_request_keeps_only_the_methods_that_read_the_history():
+    assert refused(SamplingParams, temperature=0, **METHODS).parameter == "dynatemp_range"
+    greedy = SamplingParams(temperature=0, **METHODS | {"dynatemp_range": 0})
+    assert {name for name in METHODS if getattr(greedy, name) != METHODS[name]} == {
+        "top_n_sigma", "dynatemp_range", "typical_p", "epsilon_cutoff", "eta_cutoff", "xtc_probability",
+        "mirostat",
+    }  # fmt: skip
 
 
 def test_a_cycle_is_refused():
@@ -174,11 +199,12 @@ def test_each_of_several_children_gets_a_clone_of_a_host_processor():
 
 
 def test_every_field_survives_strict_json_and_pickle():
-    assert [name for name in FIELDS if getattr(EVERYTHING, name) == getattr(SamplingParams, name)] == [
+    everything = EVERYTHING.clone(**METHODS)
+    assert [name for name in FIELDS if getattr(everything, name) == getattr(SamplingParams, name)] == [
         "logits_processors",
         "detokenize",  # Stop strings need it.
     ]
-    for params in (EVERYTHING, SamplingParams(detokenize=False)):
+    for params in (everything, SamplingParams(detokenize=False)):
         text = json.dumps(json.loads(params.to_json()), allow_nan=False)
         assert SamplingParams.from_json(text) == pickle.loads(pickle.dumps(params)) == params
 
