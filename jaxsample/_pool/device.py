@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
 
 from jaxsample._draw.inputs import as_array
-from jaxsample._draw.masks import mask_words
 from jaxsample._draw.mesh import mesh_of
 from jaxsample._draw.result import Result
 from jaxsample._params.errors import ParameterError
@@ -44,7 +44,7 @@ class DeviceSlots:
             self.state = admit_many(self.state, admissions, [output.number for _, output in group], size)
 
     def step(
-        self, logits: Any, slots: np.ndarray, mask: np.ndarray | None, drafts: np.ndarray | None
+        self, logits: Any, slots: np.ndarray, mask: ArrayLike | None, drafts: np.ndarray | None
     ) -> Result:
         """Starts a step. A row whose slot is -1 takes no token."""
         if self._own_step is None:
@@ -64,15 +64,17 @@ class DeviceSlots:
         raise ParameterError("step", self._own_step, "must return (state, result), as js.step does.")
 
     def warm_up(
-        self, shapes: Iterable[tuple[int, ...]], inputs: Callable[[tuple[int, ...]], Any], *, masks: bool
+        self,
+        shapes: Iterable[tuple[int, ...]],
+        inputs: Callable[[tuple[int, ...]], Any],
+        mask_widths: Iterable[int | None],
     ) -> None:
         """Runs every program on rows of padding. Each of `shapes` is `(B,)` or, for drafts, `(B, K + 1)`."""
-        words = mask_words(self.state.batch.config.vocab_size)
-        variants = list(itertools.product(shapes, (False, True) if masks else (False,)))
+        variants = list(itertools.product(shapes, mask_widths))
         self._admit_nothing()
         # The first step may move the state to the logits' devices, and is then another program.
-        for shape, has_mask in variants[:1] + variants:
-            mask = np.full((*shape, words), -1, np.int32) if has_mask else None
+        for shape, mask_width in variants[:1] + variants:
+            mask = None if mask_width is None else np.full((*shape, mask_width), -1, np.int32)
             drafts = np.full((shape[0], shape[1] - 1), PAD, np.int32) if len(shape) > 1 else None
             for _ in range(2):  # Once on the state that an admission leaves, and once on a step's.
                 result = self.step(inputs(shape), np.full(shape[0], PAD, np.int32), mask, drafts)

@@ -50,12 +50,14 @@ class Entry:
         self.scorer: int | None = None
         packed = USER_PROCESSORS.pack(request)
         kinds = packed.kinds if packed else ()
-        self.has_state = any(kind.has_state for kind in kinds)
         self.runs_on_host = any(kind.runs_on_host for kind in kinds)
-        count = 0 if stream.params.max_tokens == 0 else stream.params.n
+        children = [] if stream.params.max_tokens == 0 else stream.params.children()
+        if copy_processors and self.runs_on_host and len(children) == 1:  # Several have their own already.
+            copies = tuple(map(for_one_output, stream.params.logits_processors))
+            children = [unchecked_clone(children[0], logits_processors=copies)]
         self.outputs = [
-            Output(self, index, _child(request, index, copy_processors and self.runs_on_host))
-            for index in range(count)
+            Output(self, index, dataclasses.replace(request, params=child))
+            for index, child in enumerate(children)
         ]
 
 
@@ -80,7 +82,7 @@ class Output:
         self.num_columns = 0 if asked is None else 1 + (request.config.vocab_size if asked == -1 else asked)
         self.is_watched = entry.runs_on_host or self.completion.grammar is not None
         self.has_failed = False
-        self.takes_drafts = not (entry.has_state or entry.runs_on_host)
+        self.takes_drafts = not entry.runs_on_host  # So that its failure is final, and no call is repeated.
         self.state_row: tuple[ProcessorState, int] | None = None
 
     @property
@@ -96,15 +98,3 @@ class Output:
         saved = jax.tree.map(lambda leaf: leaf[row : row + 1].copy(), jax.device_get(states))
         self.state_row = saved, 0
         return saved
-
-
-def _child(request: Request, index: int, copy_processors: bool) -> Request:
-    params = request.params
-    processors = params.logits_processors
-    child = unchecked_clone(
-        params,
-        n=1,
-        sample_index=params.sample_index + index,
-        logits_processors=tuple(map(for_one_output, processors)) if copy_processors else processors,
-    )
-    return dataclasses.replace(request, params=child)

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxsample._draw.inputs import as_array
+from jaxsample._draw.masks import mask_words
 from jaxsample._draw.status import Status
 from jaxsample._params.config import SamplerConfig, check_config
 from jaxsample._params.errors import ParameterError
@@ -20,22 +22,24 @@ from jaxsample._pool.arguments import drafts_of_rows, slots_of_rows
 from jaxsample._pool.device import DeviceSlots, Step
 from jaxsample._pool.output import Entry, Output, Started
 from jaxsample._pool.pending import Pending, Transfer
+from jaxsample._processors.user_list_feature import processors_have_state
 from jaxsample._sampler.compile import missing_key, needs_key
-from jaxsample._serving.state import State, checked_slot, init_state, is_integer
+from jaxsample._serving.state import State, checked_slot, init_state, is_count, is_integer
 from jaxsample._serving.warm_up import Sharding, blank_logits, checked_sizes
-from jaxsample._text.masks import grammar_mask, prepare_grammars
+from jaxsample._text import masks
 from jaxsample._text.outputs import RequestOutput
 from jaxsample._text.scores import ScoresRow
 from jaxsample._text.stream import (
     RequestStream,
     append_tokens,
+    completion_of,
     fail_all,
     first_unscored,
     lacks_prompt_scores,
     request_of,
 )
 from jaxsample._text.tokenizer import AnyTokenizer, backend_of
-from jaxsample._tokens import PAD
+from jaxsample._tokens import PAD, token_array
 
 _by_arrival = operator.attrgetter("number")
 
@@ -108,6 +112,13 @@ class RequestPool:
         """The slots on the device, for a drafter to read. The next `fill` or `step` consumes this state."""
         return self._device.state
 
+    def slot_of(self, request_id: str, index: int = 0) -> int:
+        """The slot of one of a request's outputs, or -1 if it is waiting, has ended or is unknown."""
+        entry = self._find(request_id)
+        outputs = entry.outputs if entry else []
+        slot = outputs[index].slot if 0 <= index < len(outputs) else None
+        return PAD if slot is None else slot
+
     def warm_up(
         self,
         batch_sizes: Sequence[int] | None = None,
@@ -116,6 +127,7 @@ class RequestPool:
         width: int | None = None,
         sharding: Sharding | None = None,
         num_drafts: int = 0,
+        mask_width: int | None = None,
         inputs: Callable[[tuple[int, ...]], Any] | None = None,
     ) -> None:
         """Compiles all that the pool runs, and prepares the tokenizer for grammars. No request is affected.
@@ -126,21 +138,31 @@ class RequestPool:
             width: That of the logits, if it is more than the config's `vocab_size`.
             sharding: That of logits `[B, V]`. By default, by columns over the config's `vocab_axis`.
             num_drafts: The `K` of the steps that have drafts. Steps without drafts are compiled too.
+            mask_width: If steps will be given a `grammar_mask`, the length of its last axis.
             inputs: For a `step=` that does not take logits: a function that makes its input, from the shape
                 `(B,)` or, with drafts, `(B, K + 1)`.
         """
         sizes = checked_sizes([len(self._running)] if batch_sizes is None else batch_sizes)
         if not is_integer(num_drafts) or num_drafts < 0:
             raise ParameterError("num_drafts", num_drafts, "must be an integer from 0.")
+        if mask_width is not None and not is_count(mask_width):
+            raise ParameterError("mask_width", mask_width, "must be an integer from 1, or left out.")
+        own_width = None if self._tokenizer is None else mask_words(self._config.vocab_size)
         shapes: list[tuple[int, ...]] = [(size,) for size in sizes]
         shapes += [(size, num_drafts + 1) for size in sizes if num_drafts]
         inputs = inputs or blank_logits(self._config, dtype, width, sharding)
-        self._device.warm_up(shapes, inputs, masks=self._tokenizer is not None)
+        self._device.warm_up(shapes, inputs, mask_widths=dict.fromkeys([None, own_width, mask_width]))
         if self._tokenizer is not None:
-            prepare_grammars(self._tokenizer, self._config)
+            masks.prepare_grammars(self._tokenizer, self._config)
 
     def add(
-        self, request_id: str, params: SamplingParams, prompt_ids: Sequence[int], *, prompt: str | None = None
+        self,
+        request_id: str,
+        params: SamplingParams,
+        prompt_ids: Sequence[int],
+        output_ids: Sequence[int] = (),
+        *,
+        prompt: str | None = None,
     ) -> None:
         """Checks a request and queues its `n` outputs. If it raises `ParameterError`, the pool is unchanged.
 
@@ -148,12 +170,16 @@ class RequestPool:
             request_id: A name that no unfinished request has. It is copied to every result.
             params: The request.
             prompt_ids: The prompt's tokens.
+            output_ids: What a request with `n=1` has generated elsewhere. It goes on from there, and its
+                results hold only the new tokens.
             prompt: The prompt's text, copied to every result.
         """
         self._check_unused(request_id)
         stream = RequestStream(
             params, self._config, prompt_ids, self._tokenizer, request_id=request_id, prompt=prompt
         )
+        if earlier := token_array("output_ids", output_ids, self._config.vocab_size).tolist():
+            _resume(stream, earlier)
         add_stream(self, stream, copy_processors=True)
 
     def fill(self, limit: int | None = None) -> list[Started]:
@@ -188,6 +214,8 @@ class RequestPool:
         slots: ArrayLike | None = None,
         commit: ArrayLike | None = None,
         drafts: ArrayLike | None = None,
+        *,
+        grammar_mask: ArrayLike | None = None,
     ) -> Pending:
         """Starts to draw the next tokens, and does not wait for them. Earlier steps may be uncollected.
 
@@ -199,6 +227,8 @@ class RequestPool:
                 whose slot is empty is padding too.
             commit: bool `[B]`. A row where it is False takes no token, as in the middle of a chunked prefill.
             drafts: int32 `[B, K]`, padded with -1. Like `slots` and `commit`, they are read on the host.
+            grammar_mask: For a stack that follows its grammars itself, as for `js.step`. No row may then have
+                `structured_outputs`.
         """
         running = [*self._running, None]  # So that slot -1 has no output.
         numbers = slots_of_rows(logits, slots, commit, len(self._running))
@@ -206,13 +236,19 @@ class RequestPool:
         if drafts is not None:
             drafts = drafts_of_rows(drafts, len(outputs))
             drafts[[not (output and output.takes_drafts) for output in outputs]] = PAD
-        mask = None
+        mask = None if grammar_mask is None else as_array("grammar_mask", grammar_mask)
         if any(output.is_watched for output in outputs if output):
             for transfer in self._uncollected:
                 transfer.foresee()
             outputs = [output if output and not output.has_failed else None for output in outputs]
             rows = [(o.stream, o.index) if o and o.completion.grammar else None for o in outputs]
-            mask = grammar_mask(rows, self._config, drafts) if any(rows) else None  # type: ignore[arg-type]
+            if any(rows):
+                if mask is not None:
+                    rule = (
+                        "came with a row that has structured_outputs. Leave all masks to the pool, or none."
+                    )
+                    raise ParameterError("grammar_mask", ..., rule)
+                mask = masks.grammar_mask(rows, self._config, drafts)  # type: ignore[arg-type]
         taken = np.array([slot if o else PAD for slot, o in zip(numbers, outputs, strict=True)], np.int32)
         self._uncollected.append(Transfer(self._device.step(logits, taken, mask, drafts), outputs, drafts))
         return self._uncollected[-1].pending
@@ -236,7 +272,7 @@ class RequestPool:
                     continue
                 if not status:
                     result = append_tokens(output.stream, output.index, tokens, scores, stats)
-                    if states is not None and output.entry.has_state:
+                    if states is not None:
                         output.state_row = states, row
                 elif transfer.had_drafts(row):
                     output.takes_drafts = False
@@ -394,6 +430,23 @@ def add_stream(pool: RequestPool, stream: RequestStream, *, copy_processors: boo
             output.number = pool._num_added
             pool._num_added += 1
         pool._waiting += entry.outputs
+
+
+def _resume(stream: RequestStream, output_ids: list[int]) -> None:
+    if stream.params.n > 1:
+        rule = (
+            f"is one output, and the request has n={stream.params.n}. Add each of params.children() instead."
+        )
+        raise ParameterError("output_ids", ..., rule)
+    if processors_have_state(request_of(stream)):
+        rule = "cannot restore the state of a stateful processor. Keep the request in the pool, with preempt."
+        raise ParameterError("output_ids", ..., rule)
+    completion = completion_of(stream, 0)
+    if stream.params.max_tokens != 0:
+        completion.resume(output_ids)
+    if reason := "length" if stream.params.max_tokens == 0 else completion.finish_reason:
+        rule = f"has ended the request already, with finish_reason={reason!r}. Do not add it again."
+        raise ParameterError("output_ids", ..., rule)
 
 
 def _has_positions(logprobs: ScoresRow | None, candidates: ArrayLike | None) -> bool:

@@ -41,6 +41,8 @@ class Completion:
         self._max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         self._interval = max(params.stream_interval or 1, request.config.stream_interval)
 
+        self._min_tokens = params.min_tokens
+        self._earlier_ids: list[int] = []  # Tokens that were generated elsewhere, and are in no result.
         self._token_ids: list[int] = []
         self._pieces: list[str] = []  # The text that has been released.
         self._sent_tokens = self._sent_pieces = 0
@@ -52,7 +54,7 @@ class Completion:
         self._repetition = (
             RepetitionDetector(params.repetition_detection) if params.repetition_detection else None
         )
-        self._detokenizer = self._logprobs = None
+        self._detokenizer = self._namer = self._logprobs = None
         if params.detokenize and backend is not None:
             self._detokenizer = Detokenizer(
                 backend,
@@ -62,8 +64,9 @@ class Completion:
                 keep_first_space=grammar is not None,  # The grammar has counted that space.
             )
         if params.num_logprobs is not None:
-            namer = Detokenizer(backend, prompt_ids) if params.detokenize and backend is not None else None
-            self._logprobs = LogprobsRecorder(flat=params.flat_logprobs, detokenizer=namer)
+            if params.detokenize and backend is not None:
+                self._namer = Detokenizer(backend, prompt_ids)
+            self._logprobs = LogprobsRecorder(flat=params.flat_logprobs, detokenizer=self._namer)
             self._cumulative_logprob = 0.0
 
     def push(self, token: int, scores: ScoreLists | None, stats: TokenStats | None) -> None:
@@ -89,7 +92,7 @@ class Completion:
             self._stats = self._stats or StatsRecorder(has_kept_ids=stats.kept_ids is not None)
             self._stats.append(stats)
         if self._stop_strings:
-            text, stop = self._stop_strings.push(text, len(self._token_ids) > self._params.min_tokens)
+            text, stop = self._stop_strings.push(text, len(self._token_ids) > self._min_tokens)
             if stop is not None:
                 ending = "stop", stop
         self._pieces.append(text)
@@ -98,8 +101,21 @@ class Completion:
 
     @property
     def token_ids(self) -> Sequence[int]:
-        """The tokens so far."""
-        return self._token_ids
+        """All the tokens so far, with those that it resumed from."""
+        return self._earlier_ids + self._token_ids
+
+    def resume(self, tokens: Iterable[int]) -> None:
+        """Starts after tokens that were generated elsewhere. They count for stops, but are in no result."""
+        for token in tokens:
+            self.push(token, None, None)
+            if self.finish_reason:
+                return
+            if self._namer:
+                self._namer.push(token)
+        self._earlier_ids, self._token_ids, self._pieces = self._token_ids, [], []
+        self._max_tokens -= len(self._earlier_ids)
+        self._min_tokens -= len(self._earlier_ids)
+        self._held_when_sent = self._stop_strings.held_length if self._stop_strings else 0
 
     def foresee(self, tokens: Iterable[int]) -> None:
         """Moves the grammar past tokens that will be pushed later, so that it gives the mask after them."""
@@ -111,7 +127,7 @@ class Completion:
         """Moves the grammar back to the last token that was pushed."""
         if self.grammar and self._grammar_at_start and self._foreseen:
             self.grammar, self._foreseen = self._grammar_at_start.fork(), 0
-            for token in self._token_ids:
+            for token in self.token_ids:
                 self.grammar.advance(token)
 
     def check_stats(self, stats: TokenStats | None) -> None:
@@ -171,7 +187,7 @@ class Completion:
             return "stop", token
         if len(self._token_ids) >= self._max_tokens:
             return "length", None
-        if repeats and len(self._token_ids) >= self._params.min_tokens:
+        if repeats and len(self._token_ids) >= self._min_tokens:
             return "repetition", "repetition_detected"
         return None
 
