@@ -1,31 +1,25 @@
-"""The decode loop's state: slots on the device, the model's cache, and the outputs that fill them."""
+"""The model's side of the decode loop: its cache, and the tokens that it reads next."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxsample._draw.result import Result
-from jaxsample._draw.status import Status
 from jaxsample._generation.lookup import PromptLookup
 from jaxsample._generation.model import Cache, Model
 from jaxsample._generation.prefill import padded
 from jaxsample._params.config import SamplerConfig
-from jaxsample._params.sampling import SamplingParams
+from jaxsample._pool.output import Started
+from jaxsample._pool.pool import RequestPool
 from jaxsample._pytrees import jit_by_class
-from jaxsample._serving.state import admit, init_state, release
-from jaxsample._serving.step import step
-from jaxsample._text.masks import grammar_mask
 from jaxsample._text.outputs import RequestOutput
 from jaxsample._text.stream import RequestStream
 from jaxsample._tokens import PAD
 
+
 # The model and the sampler compile apart, so that a change of either's shapes spares the other.
-_step = jax.jit(step, donate_argnums=0)
-
-
 @jit_by_class(donate_argnums=[1])
 def _forward(model: Model, cache: Cache, tokens: Any, positions: Any) -> tuple[jax.Array, Cache]:
     logits, cache = model(cache, tokens, positions)
@@ -38,11 +32,10 @@ def _insert(cache: Cache, row: Cache, slot: Any) -> Cache:
 
 
 @dataclasses.dataclass
-class _Output:
-    """One running output. `token`, its latest, stands at `position` and is not yet in the cache."""
+class _Sequence:
+    """One row of the cache. `token`, its latest, stands at `position` and is not yet in the cache."""
 
-    stream: RequestStream
-    index: int
+    started: Started
     token: int
     position: int
     last_position: int
@@ -58,81 +51,52 @@ class _Output:
 
 
 class Decoder:
-    """Runs up to `num_slots` outputs at a time. Row `i` of the cache belongs to slot `i`."""
+    """Runs a model for a pool. Row `i` of the cache belongs to slot `i`."""
 
-    def __init__(
-        self,
-        model: Model,
-        config: SamplerConfig,
-        key: jax.Array | None,
-        *,
-        num_slots: int,
-        length: int,
-        num_drafts: int,
-    ) -> None:
-        self._model, self._config = model, config
-        self._num_drafts = num_drafts
-        # Without a key no request reads one, but a state that has one shares its compiled programs.
-        self._state = init_state(config, num_slots, key=jax.random.key(0) if key is None else key)
-        self._cache = model.init_cache(num_slots, length)
-        self._slots: list[_Output | None] = [None] * num_slots
+    def __init__(self, model: Model, pool: RequestPool, *, length: int, num_drafts: int) -> None:
+        self._model, self._pool = model, pool
+        self._length, self._num_drafts = length, num_drafts
+        self._cache = model.init_cache(len(pool.active), length)
+        self._sequences: dict[int, _Sequence] = {}
 
     @property
-    def is_full(self) -> bool:
-        return all(self._slots)
+    def running(self) -> list[Started]:
+        """The outputs that hold a slot."""
+        return [self._sequences[slot].started for slot in np.flatnonzero(self._pool.active).tolist()]
 
-    @property
-    def is_empty(self) -> bool:
-        return not any(self._slots)
+    def fill(self, prefill: Callable[[Started], Cache]) -> None:
+        """Starts the waiting outputs. `prefill` gives a one-row cache of all their tokens but the last."""
+        for started in self._pool.fill():
+            assert started.slot is not None
+            ids = started.token_ids
+            self._cache = _insert(self._cache, prefill(started), np.int32(started.slot))
+            last_position = min(len(ids) + (started.params.max_tokens or 0), self._length) - 1
+            lookup = PromptLookup(ids) if self._num_drafts else None
+            self._sequences[started.slot] = _Sequence(started, ids[-1], len(ids) - 1, last_position, lookup)
 
-    def start(
-        self, stream: RequestStream, index: int, params: SamplingParams, ids: Sequence[int], prefilled: Cache
-    ) -> None:
-        """Gives a free slot to one output, whose one-row request is `params`."""
-        slot = self._slots.index(None)
-        self._state = admit(self._state, slot, params, ids, tokenizer=self._model.tokenizer)
-        self._cache = _insert(self._cache, prefilled, np.int32(slot))
-        lookup = PromptLookup(ids) if self._num_drafts else None
-        last_position = final_length(stream, len(ids), self._config) - 1
-        self._slots[slot] = _Output(stream, index, ids[-1], len(ids) - 1, last_position, lookup)
-
-    def step(self) -> Iterator[tuple[RequestOutput | None, bool]]:
-        """Decodes once. For each running output, yields what its stream sends and whether it has ended."""
-        drafts = [output.draft(self._num_drafts) if output else [] for output in self._slots]
-        result = jax.device_get(self._sample(drafts))
-        for slot, output in enumerate(self._slots):
-            if output is None:
-                continue
-            row = jax.tree.map(lambda leaf, slot=slot: leaf[slot], result)
-            if row.status == Status.OK:
-                sent = output.stream.push(row.tokens, row.logprobs, index=output.index)
-                output.advance(row.tokens[row.tokens != PAD].tolist())
-            elif drafts[slot]:
-                # A failed row commits nothing, so the tokens before the fault are drawn again, one by one.
-                sent = output.lookup = None
-            else:
-                sent = output.stream.fail(Status(row.status).name, index=output.index)
-            if has_ended := output.stream.is_finished(output.index):
-                self._state, self._slots[slot] = release(self._state, slot), None
-            yield sent, has_ended
-
-    def _sample(self, drafts: list[list[int]]) -> Result:
+    def step(self) -> list[RequestOutput]:
+        """Decodes once, and returns what there is to send."""
+        active = self._pool.active
+        sequences = {slot: sequence for slot, sequence in self._sequences.items() if active[slot]}
+        drafts = [sequences[slot].draft(self._num_drafts) if on else [] for slot, on in enumerate(active)]
         width = self._num_drafts if any(drafts) else 0
-        tokens, positions = np.full((2, len(drafts), 1 + width), PAD, np.int32)
-        for slot, (output, draft) in enumerate(zip(self._slots, drafts, strict=True)):
-            if output:
-                tokens[slot, : 1 + len(draft)] = [output.token, *draft]
-                positions[slot, : 1 + len(draft)] = output.position + np.arange(1 + len(draft))
+        tokens, positions = np.full((2, len(active), 1 + width), PAD, np.int32)
+        for slot, sequence in sequences.items():
+            read = [sequence.token, *drafts[slot]]
+            tokens[slot, : len(read)] = read
+            positions[slot, : len(read)] = range(sequence.position, sequence.position + len(read))
         logits, self._cache = _forward(self._model, self._cache, tokens.clip(0), positions)
-
-        # The model is running meanwhile. A mask is passed even if no row needs it, to share one program.
-        given = padded(drafts, width) if width else None
-        rows = [(output.stream, output.index) if output else None for output in self._slots]
-        mask = grammar_mask(rows, self._config, given)  # type: ignore[arg-type]
-        self._state, result = _step(self._state, logits, grammar_mask=mask, drafts=given)
-        return result
+        pending = self._pool.step(logits, drafts=padded(drafts, width) if width else None)
+        results = self._pool.collect(pending)
+        drawn = np.asarray(pending.tokens).reshape(len(active), -1).tolist()
+        for slot, sequence in sequences.items():
+            sequence.advance([token for token in drawn[slot] if token != PAD])
+        return results
 
 
 def final_length(stream: RequestStream, prompt_length: int, config: SamplerConfig) -> int:
     """The most tokens that a request's prompt and one output can have together."""
-    return min(prompt_length + (stream.params.max_tokens or config.max_model_len), config.max_model_len)
+    max_tokens = stream.params.max_tokens
+    return (
+        config.max_model_len if max_tokens is None else min(prompt_length + max_tokens, config.max_model_len)
+    )

@@ -1,7 +1,8 @@
 """From prompts to finished outputs, over any model."""
 
+import collections
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -9,13 +10,15 @@ import jax
 from jaxsample._extras import import_extra
 from jaxsample._generation.decode import Decoder, final_length
 from jaxsample._generation.inputs import Prompts, open_stream, read_config, read_count, read_prompts
-from jaxsample._generation.model import Model
+from jaxsample._generation.model import Cache, Model
 from jaxsample._generation.prefill import DEFAULT_CHUNK, MAX_CHUNK, BadPrompt, cache_length, prefill
 from jaxsample._params.admission import resolve
 from jaxsample._params.beam import BeamSearchParams
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.sampling import SamplingParams
+from jaxsample._pool.output import Started
+from jaxsample._pool.pool import RequestPool, add_stream
 from jaxsample._sampler.compile import missing_key, needs_key, pin_for
 from jaxsample._sampler.features import pinned_shapes
 from jaxsample._sampler.packing import pack
@@ -75,34 +78,52 @@ def generate(
     longest = max(final_length(s, len(p.ids), config) for s, p in zip(streams, inputs, strict=True))
     length = cache_length(longest, config)
 
-    def events() -> Iterator[tuple[RequestOutput | None, bool]]:
-        decoder = Decoder(
-            model,
-            pinned,
-            key,
-            num_slots=min(num_slots, round_up_to_power_of_two(total)),
-            length=length,
-            num_drafts=num_drafts,
-        )
-        for prompt, request, stream in zip(inputs, requests, streams, strict=True):
-            try:
-                prefilled = prefill(model, prompt.ids, stream, config, length, prefill_chunk)
-            except BadPrompt as error:
-                yield from ((stream.fail(str(error), index=index), True) for index in range(request.n))
-                continue
-            for index, child in enumerate(request.children()):
-                decoder.start(stream, index, child, prompt.ids, prefilled)
-                while decoder.is_full:
-                    yield from decoder.step()
-        while not decoder.is_empty:
-            yield from decoder.step()
+    pool = RequestPool(
+        pinned, min(num_slots, round_up_to_power_of_two(total)), tokenizer=model.tokenizer, key=key
+    )
+    decoder = Decoder(model, pool, length=length, num_drafts=num_drafts)
+    uses = collections.Counter(
+        id(processor) for request in requests for processor in request.logits_processors
+    )
+    latest: tuple[list[int], Cache] = [], None  # The newest prompt, and its cache.
+
+    def cache_of(started: Started) -> Cache:
+        if started.token_ids == latest[0]:
+            return latest[1]
+        # The pool has preempted it, since a step with drafts failed.
+        stream = streams[int(started.request_id)]
+        return prefill(model, started.token_ids, stream, config, length, prefill_chunk)
+
+    def report(results: Iterable[RequestOutput | None], num_ended: int) -> None:
+        for result in results:
+            if result and on_output:
+                on_output(result)
+        if bar is not None:
+            bar.update(num_ended)
+
+    def step() -> None:
+        running = decoder.running
+        results = decoder.step()
+        report(results, sum(streams[int(each.request_id)].is_finished(each.index) for each in running))
+        decoder.fill(cache_of)
 
     with _progress_bar(total) if progress else contextlib.nullcontext() as bar:
-        for sent, has_ended in events():
-            if sent and on_output:
-                on_output(sent)
-            if bar is not None:
-                bar.update(int(has_ended))
+        for prompt, request, stream in zip(inputs, requests, streams, strict=True):
+            try:
+                latest = prompt.ids, prefill(model, prompt.ids, stream, config, length, prefill_chunk)
+            except BadPrompt as error:
+                report([stream.fail(str(error), index=index) for index in range(request.n)], request.n)
+                continue
+            if stream.finished:  # It asked for no tokens.
+                report([stream.result()], request.n)
+                continue
+            is_shared = any(uses[id(processor)] > 1 for processor in request.logits_processors)
+            add_stream(pool, stream, copy_processors=is_shared)
+            decoder.fill(cache_of)
+            while pool.active.all():
+                step()
+        while pool.num_unfinished:
+            step()
     return [stream.result() for stream in streams]
 
 
@@ -120,7 +141,7 @@ def _one_each(params: Any, count: int) -> list[SamplingParams]:
 def _pinned(
     model: Model, requests: Sequence[SamplingParams], config: SamplerConfig, key: jax.Array | None
 ) -> SamplerConfig:
-    """The config of the slots. What `admit` would refuse later is refused here."""
+    """The config of the slots. What the pool would refuse later is refused here."""
     distinct = {id(request): request for request in requests}.values()
     resolved = [resolve(request, config, tokenizer=model.tokenizer) for request in distinct]
     if key is None and any(map(needs_key, resolved)):

@@ -11,7 +11,7 @@ from jaxsample._generation.model import Cache, Model
 from jaxsample._params.config import SamplerConfig
 from jaxsample._pytrees import jit_by_class
 from jaxsample._sampler.prompt_scores import score_prompt
-from jaxsample._text.stream import RequestStream
+from jaxsample._text.stream import RequestStream, lacks_prompt_scores
 from jaxsample._tokens import PAD, round_up_to_power_of_two
 
 DEFAULT_CHUNK = 256
@@ -32,7 +32,7 @@ def prefill(
 ) -> Cache:
     """A new cache that holds all of a prompt but its last token, which the first decode step reads.
 
-    The stream gets the scores that it asked for. If a position cannot be scored, it gets none from that
+    The stream gets the scores that it still lacks. If a position cannot be scored, it gets none from that
     chunk on, and `BadPrompt` is raised.
     """
     params, count = stream.params, len(ids) - 1
@@ -42,7 +42,7 @@ def prefill(
     for offset in range(0, count, width):
         end = min(offset + width, count)
         tokens, positions = padded([ids[offset:end]], width), padded([range(offset, end)], width)
-        is_scored = params._scores_prompt and end > start
+        is_scored = lacks_prompt_scores(stream) and end > start
         logits, cache = _read(model, cache, tokens.clip(0), positions, keep_logits=is_scored)
         if logits is not None:
             first = max(start, offset)

@@ -10,6 +10,7 @@ import jaxsample as js
 from jaxsample._generation import decode
 from jaxsample._generation.lookup import PromptLookup
 from tests.generation.toy import Toy, speller, toy
+from tests.pool.engine import Counting, Restless
 
 MODEL = speller()
 EOS = 256
@@ -128,6 +129,40 @@ def test_a_failing_output_keeps_its_text_and_spares_the_others(options):
         ("abab!", "error", "INVALID_LOGITS"),
         ("x", "error", "ALL_MASKED"),
         (bytes(MODEL.greedy(b"abc", 20)).decode(), "length", None),
+    ]
+
+
+@pytest.mark.slow
+def test_each_output_has_its_own_processors_which_see_each_token_once():
+    config = MODEL.sampler_config.clone(pin={"on_host"}, processors=[Restless()], stats=True)
+    shared, single = Counting(fails_at=9), Counting()
+    on_host = GREEDY.clone(logits_processors=[js.on_host(shared)])
+    stateful = GREEDY.clone(logits_processors=[Restless()])
+    requests = [on_host, on_host, GREEDY.clone(logits_processors=[js.on_host(single)]), stateful, stateful]
+    results = js.generate(MODEL, ["abababab"] * 5, requests, config=config, num_slots=4, num_drafts=3)
+    outputs = [result.outputs[0] for result in results]
+    assert outputs[0] == outputs[1] and outputs[0].stop_reason == "INVALID_LOGITS"
+    assert outputs[0].token_ids == outputs[2].token_ids[:9]
+    assert (shared.calls, [clone.calls for clone in shared.clones], single.calls) == (0, [10, 10], 20)
+
+    ids, state = list(b"abababab"), 0
+    for _ in range(20):
+        ids.append(int(np.where(np.arange(257) == 97 + state % 8, -np.inf, MODEL.logits(ids)).argmax()))
+        state = (3 * (state + 1) + ids[-1]) % 101
+    assert outputs[3].token_ids == outputs[4].token_ids == ids[8:]
+    assert outputs[3].stats.num_kept == [1] * 20
+
+
+def test_a_request_for_no_tokens_only_scores_its_prompt():
+    sent, scoring = [], js.SamplingParams(max_tokens=0, prompt_logprobs=0)
+    results = js.generate(
+        MODEL, ["a", "abc", "abc"], [scoring, scoring, GREEDY], num_slots=1, on_output=sent.append
+    )
+    assert sent[:2] == results[:2] and [len(result.prompt_logprobs) for result in results[:2]] == [1, 3]
+    assert [(r.outputs[0].token_ids, r.outputs[0].finish_reason) for r in results] == [
+        ([], "length"),
+        ([], "length"),
+        (MODEL.greedy(b"abc", 20), "length"),
     ]
 
 
