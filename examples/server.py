@@ -1,0 +1,95 @@
+"""An OpenAI-style server on the demo model, for this machine only. Run it as `python -m examples.server`."""
+
+import argparse
+import asyncio
+import json
+import secrets
+import socket
+import threading
+import time
+from collections.abc import AsyncIterator, Callable
+
+import jax
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+
+import jaxsample as js
+from examples.engine import Engine
+from examples.openai_format import Reply
+from jaxsample.demo import load_model
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
+parser.add_argument("--port", type=int, default=8000, help="0 picks a free one")
+parser.add_argument("--slots", type=int, default=8, help="how many outputs run at once")
+parser.add_argument(
+    "--max-model-len", type=int, default=512, help="the most tokens of a prompt and its output"
+)
+flags = parser.parse_args()
+
+model = load_model(flags.model)
+length = min(flags.max_model_len, model.sampler_config.max_model_len)
+config = model.sampler_config.clone(max_model_len=length, max_n=64)
+engine = Engine(model, config, flags.slots, jax.random.key(secrets.randbits(31)))
+pool, has_work, app = engine.pool, threading.Event(), FastAPI()
+receivers: dict[str, Callable[[js.RequestOutput], object]] = {}  # By request id.
+
+
+def send(result: js.RequestOutput | None) -> None:
+    if result is not None and (receive := receivers.get(result.request_id)):
+        receive(result)
+
+
+@app.exception_handler(js.ParameterError)
+def refuse(_: Request, error: js.ParameterError) -> Response:
+    fields = {"message": str(error), "type": "invalid_request_error", "param": error.parameter, "code": None}
+    return JSONResponse({"error": fields}, 400)
+
+
+@app.get("/health")
+def health() -> dict[str, int]:
+    return {"unfinished_requests": pool.num_unfinished}
+
+
+@app.post("/v1/completions")
+@app.post("/v1/chat/completions")
+async def complete(request: Request) -> Response:
+    name, loop, results = secrets.token_hex(12), asyncio.get_running_loop(), asyncio.Queue()
+    # Tokenizing a prompt and compiling a grammar take a while, so they stay off the event loop.
+    reply = await asyncio.to_thread(Reply, await request.body(), "chat" in request.url.path, model.tokenizer)
+    receivers[name] = lambda result: loop.call_soon_threadsafe(results.put_nowait, result)
+
+    def close(_: asyncio.Task) -> None:
+        send(pool.abort(name))
+        del receivers[name]
+
+    try:
+        await asyncio.to_thread(pool.add, name, reply.params, reply.prompt_ids, prompt=reply.prompt)
+    finally:
+        # After the body, the next message says that the response is over or that the client has gone.
+        request.state.watcher = asyncio.create_task(request.receive())
+        request.state.watcher.add_done_callback(close)
+    has_work.set()
+    head = {"id": name, "created": int(time.time()), "model": flags.model}
+    if not reply.is_streamed:
+        return JSONResponse(head | reply.format(await results.get()))
+
+    async def events() -> AsyncIterator[str]:
+        while not reply.is_finished:
+            yield f"data: {json.dumps(head | reply.format(await results.get()))}\n\n"
+        yield "data: [DONE]\n\n"
+
+    return StreamingResponse(events(), media_type="text/event-stream")
+
+
+pool.warm_up()
+listener = socket.create_server(("127.0.0.1", flags.port))
+server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+threading.Thread(target=server.run, args=([listener],), daemon=True).start()
+print(f"Serving on http://127.0.0.1:{listener.getsockname()[1]}/v1", flush=True)
+while has_work.wait():
+    has_work.clear()
+    while pool.num_unfinished:
+        for result in engine.turn():
+            send(result)

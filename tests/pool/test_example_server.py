@@ -1,0 +1,141 @@
+"""The example server, on loopback, driven by OpenAI's own client."""
+
+import concurrent.futures
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+
+# The client marks the completions API as deprecated.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
+
+QUESTION = {"model": "demo", "messages": [{"role": "user", "content": "Name a city in Italy."}]}
+FRANCE = {"model": "demo", "prompt": "The capital of France is", "temperature": 0}
+LENGTH = 128
+
+
+class City(pydantic.BaseModel):
+    name: Literal["Rome", "Milan"]
+    on_the_coast: bool
+
+
+TOOL = openai.pydantic_function_tool(City, name="visit")
+
+
+@pytest.fixture(scope="module")
+def client():
+    command = [sys.executable, "-m", "examples.server", "--port=0", "--slots=4", f"--max-model-len={LENGTH}"]
+    with subprocess.Popen(
+        command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            url = server.stdout.readline().removeprefix("Serving on ").strip()
+            assert url.startswith("http://127.0.0.1:")
+            direct = openai.DefaultHttpxClient(trust_env=False)  # Never through a proxy.
+            with openai.OpenAI(base_url=url, api_key="unused", max_retries=0, http_client=direct) as client:
+                yield client
+        finally:
+            server.kill()
+
+
+def unfinished(client):
+    return client.get(str(client.base_url.join("/health")), cast_to=object)["unfinished_requests"]
+
+
+def test_a_seed_gives_the_same_n_outputs_streamed_or_not(client):
+    request = QUESTION | {"n": 2, "seed": 7, "max_tokens": 6, "temperature": 1.5}
+    whole = client.chat.completions.create(**request)
+    texts, reasons, chunks = (
+        ["", ""],
+        [None, None],
+        list(client.chat.completions.create(**request, stream=True)),
+    )
+    for chunk in chunks:
+        (choice,) = chunk.choices
+        texts[choice.index] += choice.delta.content
+        reasons[choice.index] = choice.finish_reason
+    assert [(c.message.content, c.finish_reason) for c in whole.choices] == list(
+        zip(texts, reasons, strict=True)
+    )
+    assert texts[0] != texts[1] and len(chunks) == whole.usage.completion_tokens
+    assert client.chat.completions.create(**request | {"seed": 8}).choices[0].message.content != texts[0]
+
+
+def test_a_stop_string_cuts_the_text(client):
+    (choice,) = client.completions.create(**FRANCE, stop="ris").choices
+    assert (choice.text, choice.finish_reason) == (" Pa", "stop")
+
+
+def test_a_chat_has_logprobs(client):
+    request = QUESTION | {"temperature": 0, "max_tokens": 3, "logprobs": True, "top_logprobs": 2}
+    (choice,) = client.chat.completions.create(**request).choices
+    assert "".join(entry.token for entry in choice.logprobs.content) == choice.message.content
+    for entry in choice.logprobs.content:
+        best, second = entry.top_logprobs
+        assert second.logprob < best.logprob == entry.logprob < 0
+
+
+def test_parse_gives_a_pydantic_model(client):
+    response = client.chat.completions.parse(**QUESTION, temperature=0, response_format=City)
+    assert isinstance(response.choices[0].message.parsed, City)
+
+
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "visit"}}], ids=str)
+def test_a_forced_tool_call_has_valid_arguments(client, choice):
+    request = QUESTION | {"tools": [TOOL], "tool_choice": choice, "parallel_tool_calls": False}
+    with client.chat.completions.stream(**request, temperature=0) as stream:
+        (choice,) = stream.get_final_completion().choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.name) == ("tool_calls", "visit")
+    assert City(**json.loads(call.function.arguments)) == call.function.parsed_arguments
+
+
+def test_echo_scores_a_prompt_as_decoding_scored_it(client):
+    pieces = [
+        c.choices[0] for c in client.completions.create(**FRANCE, max_tokens=2, logprobs=1, stream=True)
+    ]
+    text = FRANCE["prompt"] + "".join(piece.text for piece in pieces)
+    scoring = {"echo": True, "max_tokens": 0, "logprobs": 1}
+    (scored,) = client.completions.create(**FRANCE | scoring | {"prompt": text}).choices
+    assert (scored.text, scored.finish_reason, "".join(scored.logprobs.tokens)) == (text, "length", text)
+    first, *_, before_last, last = scored.logprobs.token_logprobs
+    assert first is None
+    assert [before_last, last] == pytest.approx([p.logprobs.token_logprobs[0] for p in pieces], abs=1e-3)
+
+    for count in (1, 70):  # Nothing to score, and more than a chunk.
+        (scored,) = client.completions.create(**FRANCE | scoring | {"prompt": [504] * count}).choices
+        assert len(scored.logprobs.token_logprobs) == count
+
+
+def test_a_disconnect_ends_the_request(client):
+    long = FRANCE | {"temperature": 1, "n": 3, "max_tokens": 120, "extra_body": {"ignore_eos": True}}
+    with client.completions.create(**long, stream=True) as stream:
+        next(stream)
+        assert unfinished(client) == 1
+    client.completions.create(**FRANCE, max_tokens=5)  # In the fourth slot, long before the others would end.
+    assert unfinished(client) == 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "name"),
+    [
+        ({"top_p": 1.5}, "top_p"),
+        ({"prompt": "word " * LENGTH}, "prompt_ids"),
+        ({"prompt": None}, "prompt"),
+        ({"suffix": "."}, "suffix"),
+        ({"extra_body": {"guided_regex": "("}}, "guided_regex"),
+    ],
+)
+def test_a_bad_request_among_good_ones_is_refused_by_name(client, changes, name):
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        first, bad, last = (
+            threads.submit(client.completions.create, **FRANCE | each, max_tokens=1)
+            for each in ({}, changes, {})
+        )
+    assert isinstance(bad.exception(), openai.BadRequestError) and bad.exception().param == name
+    assert first.result().choices[0].text == last.result().choices[0].text == " Paris"
