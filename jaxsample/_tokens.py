@@ -7,6 +7,7 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxsample._params.errors import ParameterError
 from jaxsample._pytrees import serializable
@@ -55,7 +56,39 @@ class Tokens:
     @property
     def mask(self) -> jax.Array:
         """bool `[..., capacity]`: which entries of `ids` are tokens."""
-        return jnp.arange(self.ids.shape[-1]) < jnp.asarray(self.length)[..., None]
+        length = jnp.asarray(self.length)[..., None]
+        return jnp.expand_dims(jnp.arange(self.ids.shape[-1]), range(length.ndim - 1)) < length
+
+    def append(self, tokens: ArrayLike, where: ArrayLike = True) -> Self:
+        """A copy with more tokens at the end of each row. It works under `jit`.
+
+        A row that overflows loses the new ids but counts them, so that `sample` gives it `INVALID_SETTINGS`.
+
+        Args:
+            tokens: Integers `[...]`, one a row, or `[..., n]`, as `verify` gives. -1 is passed over.
+            where: bool `[...]`: the rows that take their tokens, such as `result.status == 0`.
+
+        Examples:
+            >>> Tokens.from_lists([[5], [], [7]], capacity=2).append([9, 3, -1]).ids.tolist()
+            [[5, 9], [3, -1], [7, -1]]
+        """
+        ids, length, new, wanted = map(jnp.asarray, (self.ids, self.length, tokens, where))
+        rows = length.shape
+        if rows not in (new.shape, new.shape[:-1]) or not jnp.issubdtype(new.dtype, jnp.integer):
+            rule = f"has the type {jax.typeof(new)}. Pass an integer, or a list of them, for each of {rows}."
+            raise ParameterError("tokens", ..., rule)
+        if wanted.shape not in ((), rows) or wanted.dtype != bool:
+            rule = f"has the type {jax.typeof(wanted)}. Pass one bool, or one for each of {rows}."
+            raise ParameterError("where", ..., rule)
+        new = (new[..., None] if new.shape == rows else new).astype(ids.dtype)
+        is_token = (new >= 0) & jnp.broadcast_to(wanted, rows)[..., None]
+        places = length[..., None] + jnp.cumsum(is_token, axis=-1, dtype=length.dtype) - 1
+        columns = jnp.expand_dims(jnp.arange(ids.shape[-1]), range(new.ndim))
+        lands = is_token[..., None] & (places[..., None] == columns)
+        written = jnp.where(lands, new[..., None], 0).sum(-2, dtype=ids.dtype)
+        return type(self)(
+            jnp.where(lands.any(-2), written, ids), length + is_token.sum(-1, dtype=length.dtype)
+        )
 
 
 def token_array(name: str, ids: Sequence[int], vocab_size: int = 2**31) -> np.ndarray:

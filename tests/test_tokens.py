@@ -56,3 +56,31 @@ def test_what_is_no_list_of_ids_is_refused(rows):
 def test_a_capacity_that_cannot_hold_the_rows_is_refused(capacity):
     with pytest.raises(js.ParameterError, match=r"capacity=.*from 3"):
         Tokens.from_lists([[1, 2, 3]], capacity)
+
+
+def test_append_passes_over_padding_and_rows_that_are_not_wanted():
+    tokens = Tokens.from_lists([[5, 9], [7], [], [1]], capacity=4)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        one = jax.jit(Tokens.append)(tokens, np.int32([0, -1, 3, 4]), np.array([True, True, True, False]))
+        several = one.append([[2, -1, -1], [2, -1, 6], [1, 2, 3], [-1, -1, -1]])
+    assert one.ids.tolist() == [[5, 9, 0, -1], [7, -1, -1, -1], [3, -1, -1, -1], [1, -1, -1, -1]]
+    assert several.ids.tolist() == [[5, 9, 0, 2], [7, 2, 6, -1], [3, 1, 2, 3], [1, -1, -1, -1]]
+    assert (one.length.tolist(), several.length.tolist()) == ([3, 1, 1, 1], [4, 3, 4, 1])
+    assert jax.tree.map(lambda leaf: leaf[1], tokens).append(8).ids.tolist() == [7, 8, -1, -1]
+
+
+def test_a_row_that_overflows_keeps_its_ids_and_fails_its_next_draw():
+    output = Tokens.from_lists([[5, 9], [7]]).append([1, 1])
+    assert (output.ids.tolist(), output.length.tolist()) == ([[5, 9], [7, 1]], [3, 2])
+    batch = js.compile_params([js.SamplingParams(seed=0)] * 2, js.SamplerConfig(vocab_size=10))
+    status = js.sample(np.zeros((2, 10), np.float32), batch, output=output).status
+    assert status.tolist() == [js.Status.INVALID_SETTINGS, js.Status.OK]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("tokens", ([1],)), ("tokens", ([1.0, 2.0],)), ("where", ([1, 2], [True])), ("where", ([1, 2], [0, 1]))],
+)
+def test_append_refuses_what_does_not_fit_its_rows(name, arguments):
+    with pytest.raises(js.ParameterError, match=f"^{name}"):
+        Tokens.from_lists([[5], [7]]).append(*arguments)
