@@ -1,6 +1,7 @@
 """An exact, fast and reproducible LLM token sampler for JAX."""
 
 from jaxsample import processors, reference
+from jaxsample._draw.distinct import draw_distinct
 from jaxsample._draw.draw import draw
 from jaxsample._draw.keys import request_key
 from jaxsample._draw.processor_state import ProcessorState
@@ -36,6 +37,8 @@ from jaxsample._text.outputs import CompletionOutput, RequestOutput
 from jaxsample._text.stream import RequestStream
 from jaxsample._text.tokenizer import Tokenizer, load_tokenizer
 from jaxsample._tokens import Tokens
+from jaxsample._training.rollout import Rollout, rollout
+from jaxsample._training.scores import entropy, log_prob, log_prob_from_hidden
 
 __all__ = [
     "Batch",
@@ -51,6 +54,7 @@ __all__ = [
     "RequestPool",
     "RequestStream",
     "Result",
+    "Rollout",
     "SamplerConfig",
     "SamplingParams",
     "SamplingType",
@@ -71,16 +75,21 @@ __all__ = [
     "compile_params",
     "detect_watermark",
     "draw",
+    "draw_distinct",
+    "entropy",
     "generate",
     "grammar_mask",
     "init_state",
     "load_tokenizer",
+    "log_prob",
+    "log_prob_from_hidden",
     "on_host",
     "process",
     "processors",
     "reference",
     "release",
     "request_key",
+    "rollout",
     "sample",
     "score_prompt",
     "step",

@@ -7,6 +7,7 @@ from jaxsample._features.feature import Feature, is_pinned
 from jaxsample._features.grammar import GRAMMAR
 from jaxsample._features.logprobs import LISTED_LOGPROBS, TOP_LOGPROBS
 from jaxsample._features.repetition_detection import REPETITION_DETECTION
+from jaxsample._features.stop_strings import STOP_STRINGS
 from jaxsample._features.stops import STOPS
 from jaxsample._features.trace_replay import TRACE_REPLAY
 from jaxsample._features.watermark import WATERMARK
@@ -41,6 +42,7 @@ _OTHERS: tuple[Feature, ...] = (
     TOP_LOGPROBS,
     LISTED_LOGPROBS,
     STOPS,
+    STOP_STRINGS,
     REPETITION_DETECTION,
 )
 

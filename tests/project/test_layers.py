@@ -17,7 +17,7 @@ LAYERS = [
     {"_serving", "reference"},
     {"_text"},
     {"_pool"},
-    {"_generation"},
+    {"_generation", "_training"},
     {"__init__"},
     {"demo", "plot", "_self_test", "_cli", "__main__"},
 ]

@@ -1,0 +1,1 @@
+"""Reinforcement learning: rollouts in one program, and scores to train through."""
