@@ -8,16 +8,20 @@ libtpu looks for a cloud metadata server, so this runs only in an empty network 
     pip install . jax==0.11.2 jax-cuda13-plugin==0.11.2 jax-cuda13-pjrt==0.11.2 nvidia-cuda-nvcc absl-py
     unshare -rn python scripts/compile_for_accelerators.py h100
 
-Nothing is run. It exits with 1 if a product reaches a sum without its guard, or a random draw shows no guard.
+Nothing is run. It exits with 1 if a product reaches a sum without its guard, if a random draw shows no guard,
+or if a program with the Pallas kernel is over its limits. docs/accelerators.md explains the counts.
 """
 
 import argparse
-import functools
+import collections
+import contextlib
+import itertools
 import math
 import os
 import re
 import socket
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -31,6 +35,7 @@ os.environ.update(
     TPU_WORKER_ID="0",
     TPU_ACCELERATOR_TYPE="v5litepod-4",
     ALLOW_MULTIPLE_LIBTPU_LOAD="1",
+    MOSAIC_GPU_DUMP_PTX="1",
     XLA_FLAGS="--xla_gpu_enable_cub_radix_sort=false",  # That sort asks a real card for its scratch size.
 )
 
@@ -40,6 +45,7 @@ import numpy as np
 from jax.experimental.topologies import get_topology_desc
 
 import jaxsample as js
+from jaxsample._sampler.features import FEATURES
 
 ROWS, VOCAB_SIZE, DRAFTS, SHARDS = 256, 131072, 3, 4
 H100 = """platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" gpu_device_info {
@@ -63,51 +69,79 @@ INSTRUCTION = re.compile(
     r"^\s*(?:ROOT )?%(\S+) = \(?(\w+)\[([\d,]*)\].*?[ )]([a-z-]+)\((%[^)]*)?\)(.*)", re.M
 )
 
+# Every other step of a GPU program launches a kernel, a copy or a collective.
+NOT_KERNELS = "While|Conditional|Sequential|CommandBuffer|AsyncStart|AsyncDone"
+# The most that a program with the Pallas kernel may have, beside no loop and no branch.
+PALLAS_LIMITS = {"draw": {"kernels": 6, "copies": 0}, "step": {"kernels": 100, "copies": 1}}
+
 Program = tuple[Callable[..., Any], tuple[int, ...], tuple[Any, ...]]
 
 
-def programs(vocab_axis: str | None) -> Iterator[tuple[str, Program]]:
+def programs(vocab_axis: str | None, implementation: str) -> Iterator[tuple[str, Program]]:
     """Functions of the logits and other arguments, each with the logits' shape and those arguments."""
-    config, shape = js.SamplerConfig(vocab_size=VOCAB_SIZE, vocab_axis=vocab_axis), (ROWS, VOCAB_SIZE)
+    options = {"vocab_axis": vocab_axis, "implementation": implementation}
+    config, shape = js.SamplerConfig(vocab_size=VOCAB_SIZE, **options), (ROWS, VOCAB_SIZE)
     tokens = js.Tokens.from_lists([[1]] * ROWS, capacity=128)
 
     def batch(name: str) -> js.Batch:
         return js.compile_params([js.SamplingParams(seed=0, **REQUESTS[name])] * ROWS, config)
 
-    draw = functools.partial(js.draw, temperature=0.8, vocab_axis=vocab_axis)
-    yield "draw", (lambda logits, key: draw(key, logits), shape, (np.zeros(2, np.uint32),))
+    def draw(logits: jax.Array, key: jax.Array, settings: dict[str, jax.Array]) -> js.Result:
+        return js.draw(key, logits, **settings, **options)
+
+    settings = {name: np.zeros(ROWS, np.float32) for name in ("temperature", "min_p", "top_p")}
+    yield "draw", (draw, shape, (np.zeros(2, np.uint32), settings | {"top_k": np.zeros(ROWS, np.int32)}))
     for name in REQUESTS:
         yield name, (js.sample, shape, (batch(name), tokens, tokens))
-    yield "step", (lambda logits, state: js.step(state, logits), shape, (js.init_state(config, ROWS),))
+    full_pin = {feature.pin for feature in FEATURES.values() if feature.pin and feature.in_full_pin}
+    for name, pin in {"step": True, "step-no-loop": full_pin - {"repetition_detection"}}.items():
+        state = js.init_state(config.clone(pin=pin), ROWS)
+        yield name, (lambda logits, state: js.step(state, logits), shape, (state,))
     rows, drafts = (ROWS, DRAFTS + 1, VOCAB_SIZE), np.zeros((ROWS, DRAFTS), np.int32)
     yield "verify", (js.verify, rows, (drafts, batch("temperature"), tokens, tokens))
 
 
-def compile_for(target: str, shards: int, dtype: str, program: Program) -> jax.stages.Compiled:
+def mesh_of(target: str, shards: int) -> jax.sharding.Mesh:
     if target == "h100":
         topology = get_topology_desc(platform="cuda", target_config=H100, topology=f"1x1x{shards}")
     else:
         topology = get_topology_desc(f"{target}:2x2", "tpu")
-    mesh = jax.sharding.Mesh(np.array(topology.devices[:shards]), ("vocab",))
+    return jax.sharding.Mesh(np.array(topology.devices[:shards]), ("vocab",))
+
+
+def lower_for(target: str, shards: int, dtype: str, name: str, program: Program) -> jax.stages.Lowered:
+    mesh = mesh_of(target, shards)
     function, shape, args = program
 
     def placed(shape: tuple[int, ...], dtype: Any, *spec: str | None) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P(*spec)))
 
-    logits = placed(shape, dtype, *[None] * (len(shape) - 1), "vocab")
+    logits = placed(shape, dtype, *[None] * (len(shape) - 1), "vocab" if shards > 1 else None)
     args = jax.tree.map(lambda leaf: placed(leaf.shape, leaf.dtype), args)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return jax.jit(function).lower(logits, *args).compile()
+        return jax.jit(function, donate_argnums=1 if name.startswith("step") else ()).lower(logits, *args)
 
 
-def structure(hlo: str, size: int) -> dict[str, int]:
-    """Counts in an optimized program. Sorts and copies count if they are as large as a device's logits."""
-    counts = dict.fromkeys(("sorts", "copies", "loops", "branches", "guards", "unguarded"), 0)
+@contextlib.contextmanager
+def output_to(path: Path) -> Iterator[None]:
+    """Sends the process's standard output to a file. Mosaic GPU prints its PTX there."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    with path.open("w") as file:
+        os.dup2(file.fileno(), 1)
+    try:
+        yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)
+
+
+def count_in_hlo(hlo: str, size: int) -> collections.Counter[str]:
+    """Counts in an optimized program. A sort counts if it is as large as a device's logits."""
+    counts = collections.Counter(dict.fromkeys(("sorts", "loops", "branches", "guards", "unguarded"), 0))
     products = set()
     for name, dtype, shape, operation, operands, rest in INSTRUCTION.findall(hlo):
-        is_large = math.prod(int(n) for n in shape.split(",") if n) >= size
-        counts["sorts"] += is_large and operation == "sort"
-        counts["copies"] += is_large and operation == "copy"
+        counts["sorts"] += operation == "sort" and math.prod(int(n) for n in shape.split(",") if n) >= size
         counts["loops"] += operation == "while"
         counts["branches"] += operation == "conditional"
         if dtype == "f32" and operation == "multiply" and not re.search("logprobs|filter", rest):
@@ -118,36 +152,89 @@ def structure(hlo: str, size: int) -> dict[str, int]:
     return counts
 
 
+def count_in_ptx(ptx: str) -> dict[str, int]:
+    """Guarded and unguarded products in a kernel. Any fused multiply-add counts as unguarded."""
+    counts, products = {"guards": 0, "unguarded": 0}, set()
+    for operation, result, operands in re.findall(r"^\s*([\w.]+)\s+(%\w+),(.*);", ptx, re.M):
+        reads_product = bool(products.intersection(re.findall(r"%\w+", operands)))
+        counts["guards"] += reads_product and operation == "and.b32"
+        counts["unguarded"] += reads_product and bool(re.fullmatch(r"(add|sub)\..*f32", operation))
+        counts["unguarded"] += bool(re.fullmatch(r"(fma|mad)\..*f32.*", operation))
+        if re.fullmatch(r"mul\..*f32", operation):
+            products.add(result)
+    return counts
+
+
+def count_copies(hlo: str, size: int) -> int:
+    """The float arrays as large as a device's logits that are written anew. A GPU scatters in place."""
+    return sum(
+        any(
+            math.prod(map(int, shape.split(","))) >= size for shape in re.findall(r"f\d+\[([\d,]+)\]", result)
+        )
+        for name, result in re.findall(r"^\s*(?:ROOT )?%(\S+) = (.*?) (?:fusion|copy)\(", hlo, re.M)
+        if not re.search("scatter|dynamic.update.slice", name)
+    )
+
+
+def inspect(target: str, lowered: jax.stages.Lowered, size: int, dtype: str) -> tuple[dict[str, float], str]:
+    """Compiles a program, and gives its figures and its optimized HLO."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        with output_to(folder / "kernels"):
+            compiled = lowered.compile({"xla_dump_to": name} if target == "h100" else None)
+        hlo, logits_bytes = compiled.as_text(), size * jnp.dtype(dtype).itemsize
+        figures = {"temporary": round(compiled.memory_analysis().temp_size_in_bytes / logits_bytes, 2)}
+        counts = count_in_hlo(hlo, size)
+        if target == "h100":
+            (thunks,) = folder.glob("*.thunk_sequence.txt")
+            figures["kernels"] = len(re.findall(rf"\d+: k(?!{NOT_KERNELS})", thunks.read_text()))
+            figures["copies"] = count_copies(hlo, size)
+            for ptx in (folder / "kernels").read_text().split(".entry")[1:]:
+                counts.update(count_in_ptx(ptx))
+        else:
+            figures["accessed"] = round(compiled.cost_analysis()["bytes accessed"] / logits_bytes, 2)
+    return figures | counts, hlo
+
+
+def faults(name: str, implementation: str, figures: dict[str, float]) -> Iterator[str]:
+    limits = {"unguarded": 0}
+    if implementation == "pallas":
+        limits |= {"loops": 0, "branches": 0, **PALLAS_LIMITS.get(name.partition("-")[0], {})}
+    yield from (f"{key} over {limit}" for key, limit in limits.items() if figures[key] > limit)
+    if name != "greedy" and not figures["guards"]:
+        yield "no guard"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("targets", nargs="+", choices=["v5e", "v6e", "h100"])
     parser.add_argument("--only", nargs="+", metavar="PROGRAM")
+    parser.add_argument("--implementations", nargs="+", default=["pallas", "xla"], choices=["pallas", "xla"])
     parser.add_argument("--shards", nargs="+", type=int, default=[1, SHARDS], choices=[1, SHARDS])
-    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("--dump", type=Path, metavar="FOLDER", help="keep the optimized HLO there")
     options = parser.parse_args()
     print(
         "Bytes are multiples of one device's logits. Accessed: the costliest branch, and a loop's first trip."
     )
     has_failed = False
-    for target in options.targets:
-        for shards in options.shards:
-            print(f"\n{target}, {options.dtype} [{ROWS}, {VOCAB_SIZE}], on {shards} of its chips")
-            for name, program in programs("vocab" if shards > 1 else None):
-                if options.only and name not in options.only:
-                    continue
-                compiled = compile_for(target, shards, options.dtype, program)
-                size, hlo = math.prod(program[1]) // shards, compiled.as_text()
-                in_bytes = {"temporary": compiled.memory_analysis().temp_size_in_bytes}
-                if target != "h100":
-                    in_bytes["accessed"] = compiled.cost_analysis()["bytes accessed"]
-                counts, logits_bytes = structure(hlo, size), size * jnp.dtype(options.dtype).itemsize
-                cells = [f"{key} {value / logits_bytes:5.2f}" for key, value in in_bytes.items()]
-                print(f"  {name:12}", *cells, *(f"{key} {n:2}" for key, n in counts.items()), sep="  ")
-                has_failed |= counts["unguarded"] > 0 or (name != "greedy" and not counts["guards"])
-                if options.dump:
-                    options.dump.mkdir(parents=True, exist_ok=True)
-                    (options.dump / f"{target}-{shards}-{name}.hlo").write_text(hlo)
+    for target, implementation, shards in itertools.product(
+        options.targets, options.implementations, options.shards
+    ):
+        if implementation == "pallas" and (target != "h100" or shards > 1):
+            continue
+        print(f"\n{implementation} on {shards} {target}, {options.dtype} [{ROWS}, {VOCAB_SIZE}]")
+        for name, program in programs("vocab" if shards > 1 else None, implementation):
+            if options.only and name not in options.only:
+                continue
+            lowered = lower_for(target, shards, options.dtype, name, program)
+            figures, hlo = inspect(target, lowered, math.prod(program[1]) // shards, options.dtype)
+            found = [f"FAILED: {fault}" for fault in faults(name, implementation, figures)]
+            print(f"  {name:12}", *(f"{key} {value:<4}" for key, value in figures.items()), *found, sep="  ")
+            has_failed |= bool(found)
+            if options.dump:
+                options.dump.mkdir(parents=True, exist_ok=True)
+                (options.dump / f"{target}-{implementation}-{shards}-{name}.hlo").write_text(hlo)
     return int(has_failed)
 
 
