@@ -10,6 +10,7 @@ import pytest
 import tokenizers
 
 import jaxsample as js
+from tests.methods.mixed import PIN as FILTER_PINS
 from tests.text.helpers import sentencepiece
 
 TOKENIZER = sentencepiece()
@@ -31,7 +32,7 @@ CONFIG = js.SamplerConfig(
     eos_token_ids=[EOS, OTHER_EOS],
     max_model_len=32,
     max_logprobs=2,
-    pin={"all", "trace_replay"},
+    pin={"all", *FILTER_PINS, "trace_replay"},
     processors=[ban_a],
     thinking=js.ThinkingMarkers([THINK], [END_THINK]),
     watermark=js.WatermarkConfig(key=1),
@@ -53,6 +54,17 @@ CASES = {
     "top_p": (0.4, {}),
     "top_k": (2, {}),
     "min_p": (0.8, {}),
+    "top_n_sigma": (0.05, {}),
+    "dynatemp_range": (0.9, {}),
+    "dynatemp_exponent": (50, {"dynatemp_range": 0.9}),
+    "typical_p": (0.3, {}),
+    "epsilon_cutoff": (0.2, {}),
+    "eta_cutoff": (0.9, {}),
+    "xtc_probability": (1, {}),
+    "xtc_threshold": (0.2, {"xtc_probability": 1}),
+    "mirostat": (2, {"mirostat_tau": 1}),
+    "mirostat_tau": (1, {"mirostat": 2}),
+    "mirostat_eta": (5, {"mirostat": 2, "mirostat_tau": 1}),
     "seed": (1, {}),
     "sample_index": (1, {}),
     "logit_bias": ({B: 1}, GREEDY),

@@ -51,7 +51,7 @@ def draw(inputs: DrawInputs, shard: Shard, implementation: Implementation | None
     if shard.axes and implementation not in (None, "xla"):
         raise _refusal(implementation, "it needs each row whole, and the vocabulary is sharded")
     implementation = implementation or preferred.value
-    if shard.axes or implementation == "xla":
+    if shard.axes or implementation == "xla" or inputs.filters.methods or inputs.wants_surprise is not None:
         return xla.draw(inputs, shard)
     if (values := inputs.logits.values).dtype not in _KERNEL_DTYPES:
         logits = dataclasses.replace(inputs.logits, values=values.astype(jnp.float32))
@@ -87,7 +87,9 @@ def _output_types(inputs: DrawInputs) -> DrawOutputs:
         kept_ids = None if inputs.max_kept is None else array(jnp.int32, inputs.max_kept)
         stats = Stats(array(jnp.float32), array(jnp.float32), array(jnp.int32), kept_ids)
     kept = array(jnp.bool_, width) if inputs.with_kept else None
-    return DrawOutputs(array(jnp.int32), array(jnp.int32), ranking, stats, kept)
+    temperature = array(jnp.float32) if inputs.filters.is_dynamic else None
+    surprise = None if inputs.wants_surprise is None else array(jnp.float32)
+    return DrawOutputs(array(jnp.int32), array(jnp.int32), ranking, stats, kept, temperature, surprise)
 
 
 def _on_leaves(f: Callable[[DrawInputs], DrawOutputs], tree: Any) -> Callable[..., list[jax.Array]]:

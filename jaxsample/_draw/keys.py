@@ -27,6 +27,7 @@ class Tag(enum.IntEnum):
     RECOVER = 0x6A730008
     WORD = 0x6A730009
     PROCESSOR = 0x6A73000A
+    XTC = 0x6A73000B
 
 
 def unsigned(x: ArrayLike) -> jax.Array:

@@ -124,6 +124,7 @@ class DrawInputs:
         with_stats: Asks for `DrawOutputs.stats`. Static.
         max_kept: Asks for this many `Stats.kept_ids`. Static.
         with_kept: Asks for `DrawOutputs.kept`. Static.
+        wants_surprise: bool `[R]`: asks for these rows' `DrawOutputs.surprise`.
     """
 
     logits: EditedLogits
@@ -136,6 +137,7 @@ class DrawInputs:
     with_stats: bool = flax.struct.field(pytree_node=False, default=False)
     max_kept: int | None = flax.struct.field(pytree_node=False, default=None)
     with_kept: bool = flax.struct.field(pytree_node=False, default=False)
+    wants_surprise: jax.Array | None = None
 
 
 @flax.struct.dataclass
@@ -143,13 +145,18 @@ class DrawOutputs:
     """The tokens, and what the inputs asked for.
 
     Attributes:
-        tokens: int32 `[R]`; 0 for a failed row. With no source of noise, each row's first token.
+        tokens: int32 `[R]`; 0 for a failed row. With no source of noise, each row's first kept token.
         status: int32 `[R]`. A row that was `OK` becomes `INVALID_LOGITS` if it holds NaN or +inf, before the
             mask or after the last edit, and otherwise `ALL_MASKED` if the edits leave only -inf.
         ranking: For logprobs.
         stats: Of the distribution.
         kept: bool `[R, W]`: the tokens above -inf that the filters keep. A greedy row is not filtered, and a
             failed row has none.
+        temperature: float32 `[R]`: the one that each row was drawn at, if `filters.is_dynamic`. A failed row
+            has that of the filters.
+        surprise: float32 `[R]`: `-log2` of the token's probability among the kept ones, in exact arithmetic.
+            It is inf for a forced token that is not kept, and 0 in a row that is greedy, failed or did not
+            ask.
     """
 
     tokens: jax.Array
@@ -157,3 +164,5 @@ class DrawOutputs:
     ranking: Ranking | None = None
     stats: Stats | None = None
     kept: jax.Array | None = None
+    temperature: jax.Array | None = None
+    surprise: jax.Array | None = None

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxsample._draw import implementations
 from jaxsample._draw.arithmetic import reciprocal
 from jaxsample._draw.edits import EditedLogits
-from jaxsample._draw.filters import HUGE, TINY, Filters
+from jaxsample._draw.filters import HUGE, METHODS_OFF, TINY, Filters
 from jaxsample._draw.seam import DrawInputs, Randomness
 from jaxsample._draw.status import Status, fail
 from jaxsample._draw.xla.edits import scale
@@ -18,7 +18,9 @@ from jaxsample._pytrees import pytree_dataclass
 def keep(logits: jax.Array, context: Context, **settings: jax.Array) -> jax.Array:
     """The logits that a filter keeps. A bad row passes unchanged, and a bad setting makes the row NaN."""
     vocab_size = context.shard.vocab_size
+    methods = {name: settings.pop(name) for name in METHODS_OFF if name in settings}
     filters = Filters.of(vocab_size, jnp.ones(len(logits), jnp.float32), **settings, max_kept=None)
+    filters = filters.with_methods(methods)
     status = fail(jnp.int32(Status.OK), ~(context.used & filters.is_valid), Status.INACTIVE)
     inputs = DrawInputs(EditedLogits(logits), status, filters, Randomness(), vocab_size, with_kept=True)
     drawn = implementations.draw(inputs, context.shard, context.implementation)

@@ -52,7 +52,7 @@ class StatefulProcessor(abc.ABC):
         return state
 
     def __call__(self, *arguments: object) -> NoReturn:
-        raise _needs_a_request(name_of(self))
+        raise needs_a_request(name_of(self))
 
 
 @pytree_dataclass
@@ -74,7 +74,7 @@ class Stateful(BuiltInProcessor):
         return vary_like(jax.vmap(one_row)(self.processor, context.prompt.tokens()), context.used)
 
     def apply(self, logits: jax.Array, context: Context) -> NoReturn:
-        raise _needs_a_request(self.name)
+        raise needs_a_request(self.name)
 
     def apply_with_state(
         self, state: PyTree, logits: jax.Array, context: Context
@@ -135,5 +135,5 @@ def _types(state: PyTree) -> str:
     return str(jax.tree.map(lambda x: f"{getattr(x, 'dtype', type(x).__name__)}{list(jnp.shape(x))}", state))
 
 
-def _needs_a_request(name: str) -> Exception:
+def needs_a_request(name: str) -> Exception:
     return refusal(name, "has a state, which only a request can carry. List it in logits_processors.")

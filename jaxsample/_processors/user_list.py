@@ -14,7 +14,9 @@ from jax import lax
 from jaxsample._draw.branching import if_any, if_any_with_effect, select
 from jaxsample._draw.keys import Tag, derive
 from jaxsample._draw.manual_axes import vary_like
+from jaxsample._draw.seam import DrawOutputs
 from jaxsample._features.context import Context
+from jaxsample._processors.mirostat import Mirostat
 from jaxsample._processors.stateful import PyTree
 from jaxsample._pytrees import Classes, serializable
 
@@ -37,6 +39,11 @@ class Kind:
 
     def __repr__(self) -> str:
         return self.name
+
+    @property
+    def is_mirostat(self) -> bool:
+        """Mirostat's state follows each token's exact surprise, and users' states its logprob."""
+        return issubclass(self.structure.node_data()[0], Mirostat)
 
     def holds(self, other: "Kind") -> bool:
         """Whether another fits in this one's arrays, as `Scale(2)` does in those of `Scale(1.5)`."""
@@ -74,7 +81,13 @@ class UserProcessors:
     @property
     def reads_token(self) -> bool:
         """Whether some state depends on the token and its logprob."""
-        return any(self._at(i, 0).reads_token for i, kind in enumerate(self.kinds) if kind.has_state)
+        own = [i for i, kind in enumerate(self.kinds) if kind.has_state and not kind.is_mirostat]
+        return any(self._at(index, 0).reads_token for index in own)
+
+    def rows_with_mirostat(self) -> jax.Array | None:
+        """None if no row can have it."""
+        is_mirostat = [kind.is_mirostat for kind in self.kinds]
+        return self._rows_with(is_mirostat) if any(is_mirostat) else None
 
     def rows_with_state(self) -> jax.Array:
         return self._rows_with([kind.has_state for kind in self.kinds])
@@ -112,12 +125,16 @@ class UserProcessors:
         logits, by_place = lax.scan(run_place, vary_like(logits, context.used), (places, by_place))
         return logits, _swap_axes(by_place)
 
-    def update(self, states: States, tokens: jax.Array, logprobs: jax.Array) -> States:
+    def update(self, states: States, drawn: DrawOutputs) -> States:
         """The states after each row's token."""
 
         def of_kind(index: int) -> PyTree:
             def at_place(place: jax.Array, state: PyTree) -> PyTree:
-                updated = self._at(index, place).update(state, tokens, logprobs)
+                processor, updated = self._at(index, place), state
+                if self.kinds[index].is_mirostat:
+                    updated = processor.update(state, drawn.surprise)
+                elif drawn.stats is not None:
+                    updated = processor.update(state, drawn.tokens, drawn.stats.logprob)
                 return select(self.order[:, place] == index, updated, state)
 
             return jax.vmap(at_place, (0, 1), 1)(jnp.arange(self.order.shape[1]), states[index])

@@ -15,6 +15,7 @@ from jaxsample._params.errors import ParameterError
 from jaxsample._processors.built_in import BuiltInProcessor
 from jaxsample._processors.chain import flatten
 from jaxsample._processors.functions import refusal
+from jaxsample._processors.mirostat import Mirostat
 from jaxsample._processors.on_host import OnHost
 from jaxsample._processors.stateful import Stateful
 from jaxsample._processors.user_list import Kind, UserProcessors
@@ -84,12 +85,14 @@ def processors_use_key(request: Request) -> bool:
 
 
 def processors_have_state(request: Request) -> bool:
-    return any(isinstance(processor, Stateful) for processor in flatten(request.params.logits_processors))
+    """Whether a request has a state to save, of its own processors or of the `mirostat` field."""
+    processors = flatten(request.params.logits_processors)
+    return bool(request.params.mirostat) or any(isinstance(own, Stateful | Mirostat) for own in processors)
 
 
 @functools.lru_cache(maxsize=256)
 def _uses_key(kind: Kind, vocab_size: int) -> bool:
-    if not kind.has_state:
+    if not kind.has_state or kind.is_mirostat:
         return kind.takes_key
     leaves = map(np.zeros, kind.shapes, kind.dtypes)
     return jax.tree.unflatten(kind.structure, leaves).uses_key(vocab_size)
@@ -118,7 +121,7 @@ def _array(leaf: Any) -> np.ndarray:
 def _split(processor: BuiltInProcessor) -> tuple[Kind, list[np.ndarray]]:
     """A processor's static part, and its arrays."""
     leaves, structure = jax.tree.flatten(processor)
-    has_state, runs_on_host = isinstance(processor, Stateful), isinstance(processor, OnHost)
+    has_state, runs_on_host = isinstance(processor, Stateful | Mirostat), isinstance(processor, OnHost)
     name = getattr(processor, "name", "on_host" if runs_on_host else type(processor).__name__)
     try:
         arrays = [_array(leaf) for leaf in leaves]
@@ -126,6 +129,6 @@ def _split(processor: BuiltInProcessor) -> tuple[Kind, list[np.ndarray]]:
         rule = "has a field that no array can hold. Declare it with flax.struct.field(pytree_node=False)."
         raise refusal(name, rule) from error
     shapes, dtypes = tuple(array.shape for array in arrays), tuple(array.dtype for array in arrays)
-    takes_key = has_state or getattr(processor, "takes_key", False)
+    takes_key = isinstance(processor, Stateful) or getattr(processor, "takes_key", False)
     kind = Kind(name, structure, classes_in(processor), shapes, dtypes, takes_key, has_state, runs_on_host)
     return kind, arrays

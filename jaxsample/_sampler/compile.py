@@ -88,7 +88,8 @@ def needs_key(request: Request) -> bool:
     params = request.params
     if params.seed is not None or params.max_tokens == 0:
         return False
-    return (params.temperature > 0 and params.trace_decode_token_ids is None) or processors_use_key(request)
+    is_drawn = params.temperature > 0 and params.trace_decode_token_ids is None
+    return is_drawn or params.xtc_probability > 0 or processors_use_key(request)
 
 
 def missing_key() -> ParameterError:

@@ -14,13 +14,20 @@ from jaxsample._features.watermark import WATERMARK
 from jaxsample._params.config import SamplerConfig
 from jaxsample._processors.allowed_ids import ALLOWED_IDS
 from jaxsample._processors.bad_words import BAD_WORDS
+from jaxsample._processors.dynamic_temperature import DYNAMIC_TEMPERATURE
+from jaxsample._processors.epsilon import EPSILON
+from jaxsample._processors.eta import ETA
 from jaxsample._processors.frequency_penalty import FREQUENCY_PENALTY
 from jaxsample._processors.logit_bias import LOGIT_BIAS
 from jaxsample._processors.min_tokens import MIN_TOKENS
+from jaxsample._processors.mirostat import MIROSTAT
 from jaxsample._processors.presence_penalty import PRESENCE_PENALTY
 from jaxsample._processors.repetition_penalty import REPETITION_PENALTY
 from jaxsample._processors.thinking_budget import THINKING_BUDGET
+from jaxsample._processors.top_n_sigma import TOP_N_SIGMA
+from jaxsample._processors.typical import TYPICAL
 from jaxsample._processors.user_list_feature import USER_PROCESSORS
+from jaxsample._processors.xtc import EXCLUDE_TOP_CHOICES
 
 # The order in which a row is processed, after the masks and before the temperature and the filters.
 STAGES: tuple[Feature, ...] = (
@@ -35,6 +42,17 @@ STAGES: tuple[Feature, ...] = (
     THINKING_BUDGET,
 )
 
+# The decoding methods that the draw applies, as it does the temperature, min-p, top-k and top-p.
+METHODS: tuple[Feature, ...] = (
+    TOP_N_SIGMA,
+    DYNAMIC_TEMPERATURE,
+    TYPICAL,
+    EPSILON,
+    ETA,
+    EXCLUDE_TOP_CHOICES,
+    MIROSTAT,
+)
+
 _OTHERS: tuple[Feature, ...] = (
     GRAMMAR,
     WATERMARK,
@@ -46,7 +64,7 @@ _OTHERS: tuple[Feature, ...] = (
     REPETITION_DETECTION,
 )
 
-FEATURES = {feature.field: feature for feature in (*STAGES, *_OTHERS)}
+FEATURES = {feature.field: feature for feature in (*STAGES, *METHODS, *_OTHERS)}
 
 Packed = dict[str, Any]
 """One row's features, by field."""

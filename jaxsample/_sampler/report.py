@@ -77,4 +77,5 @@ def _logprobs(rows: Rows, drawn: DrawOutputs) -> Logprobs | None:
         )
         ranking = implementations.draw(raw, rows.context.shard, config.implementation).ranking
     assert ranking is not None
-    return logprobs_of(ranking, query.normalize, rows.filters.temperature if query.processed else None)
+    temperature = rows.filters.temperature if drawn.temperature is None else drawn.temperature
+    return logprobs_of(ranking, query.normalize, temperature if query.processed else None)

@@ -17,6 +17,7 @@ from jaxsample._draw.shard import Shard
 from jaxsample._draw.status import Status, fail
 from jaxsample._features.context import Context
 from jaxsample._features.grammar import GRAMMAR
+from jaxsample._processors.mirostat import MIROSTAT
 from jaxsample._processors.user_list_feature import USER_PROCESSORS
 from jaxsample._sampler.arguments import RequestTable, StepArrays, checked_shapes
 from jaxsample._sampler.batch import Batch, column_of, seeds_of, settings_of
@@ -34,7 +35,7 @@ class Rows:
         batch: Each row's request.
         context: Each row's histories, as they are once the drafts before it are accepted.
         status: What is known before the logits are read.
-        filters: Each row's temperature and filters.
+        filters: Each row's temperature, min-p, top-k and top-p. `Transformed.filters` adds its methods.
         processor_state: What the caller passed for each row.
         grammar_mask: int32 `[R, words]`.
         uniform: `[R]`, for a draw by inverse CDF.
@@ -127,6 +128,8 @@ def _draft_of_each_row(drafts: jax.Array, batch: Batch) -> tuple[jax.Array, jax.
     """From drafts `[B, K + 1]`, each row's own `[R]`, and whether all those before it are tokens."""
     if processors := column_of(batch, USER_PROCESSORS):
         drafts = jnp.where(processors.data.rows_without_drafts().reshape(drafts.shape), PAD, drafts)
+    if mirostat := column_of(batch, MIROSTAT):
+        drafts = jnp.where(mirostat.used.reshape(drafts.shape), PAD, drafts)
     is_missing = (drafts < 0).astype(jnp.int32)
     return drafts.reshape(-1), (jnp.cumsum(is_missing, axis=1) == is_missing).reshape(-1)
 

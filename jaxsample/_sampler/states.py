@@ -1,5 +1,7 @@
 """Carrying the processors' states through one call."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 
@@ -9,16 +11,21 @@ from jaxsample._draw.seam import DrawOutputs
 from jaxsample._draw.status import Status, fail
 from jaxsample._features.context import Context
 from jaxsample._params.errors import ParameterError
+from jaxsample._processors.mirostat import MIROSTAT, Mirostat
 from jaxsample._processors.user_list import UserProcessors
 from jaxsample._processors.user_list_feature import USER_PROCESSORS
 from jaxsample._sampler.batch import Batch, column_of
 from jaxsample._sampler.rows import Rows
 
 
-def stateful_features(batch: Batch) -> dict[str, UserProcessors]:
+def stateful_features(batch: Batch) -> dict[str, UserProcessors | Mirostat]:
     """The batch's features that have a state, by field."""
-    column = column_of(batch, USER_PROCESSORS)
-    return {USER_PROCESSORS.field: column.data} if column and column.data.has_state else {}
+    features: dict[str, UserProcessors | Mirostat] = {}
+    if (processors := column_of(batch, USER_PROCESSORS)) and processors.data.has_state:
+        features[USER_PROCESSORS.field] = processors.data
+    if mirostat := column_of(batch, MIROSTAT):
+        features[MIROSTAT.field] = mirostat.data
+    return features
 
 
 def initial_states(batch: Batch, context: Context) -> ProcessorState | None:
@@ -51,24 +58,41 @@ def states_before(rows: Rows) -> tuple[ProcessorState | None, jax.Array]:
     else:
         state = select(position == 0, initial_states(rows.batch, rows.context), given)
     assert state is not None
-    has_state = jnp.stack([data.rows_with_state() for data in features.values()]).any(0)
+    has_state = _mirostat_or(rows.batch, UserProcessors.rows_with_state)
+    assert has_state is not None
     return state, fail(rows.status, has_state & (state.position != position), Status.INVALID_SETTINGS)
 
 
 def reads_token(batch: Batch) -> bool:
     """Whether some state needs the logprob of each token."""
-    return any(data.reads_token for data in stateful_features(batch).values())
+    processors = column_of(batch, USER_PROCESSORS)
+    return processors is not None and processors.data.reads_token
+
+
+def rows_that_read_surprise(batch: Batch) -> jax.Array | None:
+    """The rows whose state needs the exact surprise of each token, or None if there can be none."""
+    return _mirostat_or(batch, UserProcessors.rows_with_mirostat)
+
+
+def _mirostat_or(batch: Batch, choose: Callable[[UserProcessors], jax.Array | None]) -> jax.Array | None:
+    """The rows that set the `mirostat` field, and those that are chosen for their own processors."""
+    processors, mirostat = column_of(batch, USER_PROCESSORS), column_of(batch, MIROSTAT)
+    chosen = None if processors is None else choose(processors.data)
+    if mirostat is None:
+        return chosen
+    return mirostat.used if chosen is None else mirostat.used | chosen
 
 
 def states_after(rows: Rows, state: ProcessorState | None, drawn: DrawOutputs) -> ProcessorState | None:
     """The states after the draw. A row that failed keeps the one that the caller passed."""
     if state is None:
         return None
-    values = state.values
-    if reads_token(rows.batch) and drawn.stats is not None:
-        features = stateful_features(rows.batch).items()
-        values = {
-            field: data.update(values[field], drawn.tokens, drawn.stats.logprob) for field, data in features
-        }
+    values = dict(state.values)
+    for field, data in stateful_features(rows.batch).items():
+        if isinstance(data, UserProcessors):
+            values[field] = data.update(values[field], drawn)
+        else:
+            assert drawn.surprise is not None
+            values[field] = data.update(values[field], drawn.surprise)
     advanced = ProcessorState(rows.context.position + 1, values)
     return select(drawn.status == 0, advanced, rows.processor_state or state)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxsample._draw.arithmetic import widen
 from jaxsample._draw.edits import EditedLogits
+from jaxsample._draw.filters import Filters
 from jaxsample._draw.masks import pack_ids
 from jaxsample._draw.processor_state import ProcessorState
 from jaxsample._draw.shard import Shard
@@ -19,23 +20,28 @@ from jaxsample._processors.user_list import UserProcessors
 from jaxsample._processors.user_list_feature import USER_PROCESSORS
 from jaxsample._sampler.batch import column_of
 from jaxsample._sampler.features import STAGES
+from jaxsample._sampler.methods import filters_at_this_step
 from jaxsample._sampler.randomness import step_keys
 from jaxsample._sampler.rows import Rows
 from jaxsample._sampler.states import states_before
 
 
 class Transformed(NamedTuple):
-    """The logits to draw from, each row's status so far, and the processors' states before the draw."""
+    """The logits to draw from, each row's status so far, the states before the draw, and all the filters."""
 
     logits: EditedLogits
     status: jax.Array
     processor_state: ProcessorState | None
+    filters: Filters
 
 
 def transform(rows: Rows) -> Transformed:
     """Runs the stages in order. Built-in ones only add to a list of edits; users' own need a copy."""
     state, status = states_before(rows)
-    result = Transformed(masked(rows), status, state)
+    filters = filters_at_this_step(rows, state)
+    if filters.methods is not None:
+        status = fail(status, ~filters.is_valid, Status.INVALID_SETTINGS)
+    result = Transformed(masked(rows), status, state, filters)
     for feature in STAGES:
         if column := column_of(rows.batch, feature):
             context = rows.context.only_if(column.used & (result.status == 0))
@@ -72,4 +78,4 @@ def _run_user_processors(
     logits, states = processors.apply(logits, states, context)
     if state is not None and processors.has_state:
         state = dataclasses.replace(state, values=state.values | {USER_PROCESSORS.field: states})
-    return Transformed(EditedLogits(shard.part(logits)), status, state)
+    return Transformed(EditedLogits(shard.part(logits)), status, state, before.filters)

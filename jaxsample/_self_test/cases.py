@@ -97,6 +97,35 @@ def _sample(salt: int, config: js.SamplerConfig, dtype: Any, fields: Sequence[st
     return Case("sample", table, arguments | {name: make(salt, rows) for name, make in more.items()})
 
 
+def _methods(salt: int, rows: int, size: int) -> Case:
+    """The methods of docs/methods-spec.md, mixed with each other and with the filters, at the third token."""
+    choices: dict[str, list[Any]] = {
+        "top_n_sigma": [0, 0, 0, 0, 2.5, 6],
+        "dynatemp_range": [0, 0, 0, 0.4, 1.5],
+        "dynatemp_exponent": [1, 0.5, 2],
+        "typical_p": [1, 1, 1, 1, 0.3, 0.9],
+        "epsilon_cutoff": [0, 0, 0, 0, 0.001, 0.03],
+        "eta_cutoff": [0, 0, 0, 0, 0.002, 0.3],
+        "xtc_probability": [0, 0, 0, 0.5, 1],
+        "xtc_threshold": [0.1, 0.01, 0.002],
+        "mirostat": [0, 0, 0, 2],
+    }
+    columns = _settings(salt, rows)
+    columns |= {name: _pick(salt, 10 + i, rows, values) for i, (name, values) in enumerate(choices.items())}
+    columns["temperature"] = [temperature or 1.1 for temperature in columns["temperature"]]
+    requests = [
+        js.SamplingParams(seed=salt + row, **{name: column[row] for name, column in columns.items()})
+        for row in range(rows)
+    ]
+    position, mu = jnp.full(rows, 2, jnp.int32), _uniforms(salt, rows) * np.float32(16)
+    arguments = {
+        "batch": js.compile_params(requests, js.SamplerConfig(vocab_size=size)),
+        "position": position,
+        "processor_state": js.ProcessorState(position, {"mirostat": mu}),
+    }
+    return Case("sample", made_up_logits(salt, rows, size), arguments)
+
+
 def all_cases(salt: int = 0) -> dict[str, Case]:
     """The cases, by name."""
     single_key = js.WatermarkConfig(0x0123456789ABCDEF, context_width=2)
@@ -125,4 +154,5 @@ def all_cases(salt: int = 0) -> dict[str, Case]:
         "sample, float32, inverse CDF": _sample(
             salt, js.SamplerConfig(vocab_size=1000), np.float32, ["logit_bias"], uniforms=_uniforms
         ),
+        "sample, float32, decoding methods": _methods(salt, 200, 3000),
     }

@@ -38,9 +38,9 @@ def accept_or_resample(rows: Rows, transformed: Transformed) -> jax.Array:
     def total(values: jax.Array) -> jax.Array:
         return shard.sum(values.sum(1, keepdims=True))
 
-    logits, kept, status = distribution_of(rows, transformed)
+    logits, kept, status, temperature = distribution_of(rows, transformed)
     logits = jnp.where(kept, logits, -jnp.inf)
-    weights = jnp.exp((logits - shard.max(logits.max(1, keepdims=True))) / rows.filters.temperature[:, None])
+    weights = jnp.exp((logits - shard.max(logits.max(1, keepdims=True))) / temperature[:, None])
     p, q, key = weights / total(weights), _draft_probs(rows), step_keys(rows)
     p_draft, q_draft = (
         total(jnp.where(shard.column_ids()[None] == draft[:, None], x, 0))[:, 0] for x in (p, q)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxsample._draw.processor_state import ProcessorState
 from jaxsample._draw.status import Status
 from jaxsample._generation.inputs import read_count
 from jaxsample._params.config import SamplerConfig
@@ -33,6 +34,7 @@ def explain(
     tokenizer: Any = None,
     grammar_mask: ArrayLike | None = None,
     top: int = 8,
+    processor_state: ProcessorState | None = None,
 ) -> Explanation:
     """Shows how a request gets its next token: what each stage keeps and cuts, and why the winner wins.
 
@@ -49,6 +51,7 @@ def explain(
         grammar_mask: This row's packed mask, int32 `[ceil(V / 32)]`.
         top: How many of the likeliest tokens to show after each stage. The winner, the runner-up and the
             likeliest token that each stage cuts are shown too.
+        processor_state: As `sample` takes it for one row. Mirostat needs it after its first token.
 
     Returns:
         The `token`, the `reason`, the `stages` and the `candidates`; and `figure()` to draw them.
@@ -63,9 +66,8 @@ def explain(
     check_params(params)
     top = read_count("top", top, 1, _MAX_TOP)
     backend = None if tokenizer is None else backend_of(tokenizer)
-    step = run_step(
-        logits, params, config, prompt_ids, output_ids, key=key, tokenizer=backend, grammar_mask=grammar_mask
-    )
+    given = {"key": key, "tokenizer": backend, "grammar_mask": grammar_mask}
+    step = run_step(logits, params, config, prompt_ids, output_ids, **given, processor_state=processor_state)
     history, snapshots = step.request.history, step.snapshots
     detokenizer = None if backend is None else Detokenizer(backend, history.prompt + history.output)
     method = _method(step, params)
@@ -117,8 +119,7 @@ def _race(step: Step, method: Method | None) -> Floats:
     depth, noise, score = race = np.full((3, len(logits)), np.nan, np.float32)
     if method is not None:
         ids = np.flatnonzero(logits > -np.inf)
-        settings = Filters() if request.filters.is_greedy else request.filters
-        depth[ids] = settings.depth(logits[ids])
+        depth[ids] = Filters(step.snapshots[-1].temperature).depth(logits[ids])
     if method in ("race", "watermark"):
         noise[ids] = log2(request.noise()(ids))
         score[:] = depth + noise

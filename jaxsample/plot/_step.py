@@ -8,16 +8,18 @@ import jax
 import numpy as np
 
 from jaxsample._draw.masks import mask_words
+from jaxsample._draw.processor_state import ProcessorState
 from jaxsample._draw.status import Status
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.errors import ParameterError
+from jaxsample._params.internal import unchecked_clone
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._processors.chain import chain
 from jaxsample._sampler.compile import compile_params
+from jaxsample._sampler.sample import process
 from jaxsample._tokens import Tokens, token_array
 from jaxsample.reference._arithmetic import Floats
 from jaxsample.reference._draw import checked_logits
-from jaxsample.reference._filters import Filters, only, status_of
+from jaxsample.reference._filters import only, status_of
 from jaxsample.reference._request import Request
 from jaxsample.reference._sample import each_request
 
@@ -50,6 +52,10 @@ class Step:
         """Why a step whose status is not `OK` has no token."""
         if self.status == Status.MISSING_MASK:
             return "structured_outputs needs its mask. Pass grammar_mask=."
+        if self.status == Status.INVALID_SETTINGS:
+            return (
+                "mirostat or a stateful processor needs its state after this output. Pass processor_state=."
+            )
         stage = next(s.stage for s in self.snapshots if status_of(s.logits) == self.status)
         fault = "keeps no token" if self.status == Status.ALL_MASKED else "gives NaN or +inf"
         return f"the stage {stage!r} {fault}."
@@ -65,6 +71,7 @@ def run_step(
     key: Any,
     tokenizer: Any,
     grammar_mask: Any,
+    processor_state: ProcessorState | None = None,
 ) -> Step:
     """Checks one row's arguments and runs its stages. A host processor is called once."""
     logits = _one_row("logits", checked_logits(logits))
@@ -75,11 +82,11 @@ def run_step(
         for name, ids in {"prompt_ids": prompt_ids, "output_ids": output_ids}.items()
     )
     mask = None if grammar_mask is None else _checked_mask(grammar_mask, config)
-    ((request, first),) = each_request(logits, batch, prompt, output, None, mask, None)
+    ((request, first),) = each_request(logits, batch, prompt, output, None, mask, None, processor_state)
     if params.logits_processors:
         # The reference would run a processor that the sampler, which traces it, refuses.
-        histories = map(request.history.tokens, ("prompt", "output"))
-        jax.eval_shape(lambda f, *row: f(*row), chain(*params.logits_processors), *histories, first)
+        unsharded = dataclasses.replace(batch, config=unchecked_clone(batch.config, vocab_axis=None))
+        jax.eval_shape(process, logits, unsharded, prompt, output)
 
     snapshots = [Snapshot("model", first)]
 
@@ -87,12 +94,9 @@ def run_step(
         snapshots.append(Snapshot(name.rpartition("<locals>.")[2], row))
 
     status, _, row = request.rows(first, watch)
-    if status == Status.OK and not request.filters.is_greedy:
-        settings = Filters()
-        for name, value in dataclasses.asdict(request.filters).items():
-            if value != getattr(settings, name):
-                settings = dataclasses.replace(settings, **{name: value})
-                snapshots.append(Snapshot(name, only(row, settings.kept(row)), settings.temperature))
+    if status == Status.OK:
+        _, *stages = request.filters.stages(row)
+        snapshots += [Snapshot(name, only(row, ids), temperature) for name, ids, temperature in stages]
     return Step(request, status, row, snapshots)
 
 

@@ -56,9 +56,18 @@ def reciprocal(x: Floats) -> Floats:
     return y
 
 
+def to_float(integer: Any) -> Floats:
+    """An integer of up to 2**60, from its two halves of 30 bits."""
+    high, low = np.array(divmod(int(integer), 2**30)).astype(np.float32)
+    return guard(multiply(high, 2.0**30) + low)
+
+
+def weight(depth: Floats) -> Floats:
+    """`2**-depth`, for a depth from 0 to 41."""
+    whole = np.floor(depth)
+    return np.ldexp(series(EXP2_SERIES, depth - whole) + 1, -whole.astype(np.int32))
+
+
 def mass(depth: Floats) -> np.ndarray:
     """`2**(40 - depth)` as int64."""
-    depth = np.minimum(depth, 41)
-    whole = np.floor(depth)
-    mantissa = ((series(EXP2_SERIES, depth - whole) + 1) * 2**24).astype(np.int64)
-    return (mantissa << 16) >> whole.astype(np.int64)
+    return (weight(np.minimum(depth, 41)) * 2**40).astype(np.int64)

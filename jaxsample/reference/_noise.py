@@ -53,6 +53,11 @@ def step_key(key: Key, is_seeded: bool, sample_index: int, position: int) -> Key
     return derive(stream, Tag.POSITION, position)
 
 
+def uniform(key: Key, tag: Tag) -> float:
+    """A number in [0, 1), on a grid of 2**-24."""
+    return (derive(key, tag, 0)[0] >> 8) / 2**24
+
+
 def block_noise(key: Key) -> Noise:
     def noise(ids: np.ndarray) -> Floats:
         blocks = ids // 128

@@ -18,13 +18,15 @@ from jaxsample.reference import _noise
 from jaxsample.reference._arithmetic import Floats, floats, log2
 from jaxsample.reference._filters import Filters, only, order, status_of
 from jaxsample.reference._history import History, last_start
+from jaxsample.reference._methods import next_mu
 from jaxsample.reference._noise import Noise
+from jaxsample.reference._settings import METHODS, first_mu, method_settings
 from jaxsample.reference._transforms import STAGES, transformed
 from jaxsample.reference._user_list import UserList
 
 Watch = Callable[[str, Floats], object]
 
-_USER_LIST = "logits_processors"
+_USER_LIST, _MIROSTAT, _XTC = "logits_processors", "mirostat", "xtc_probability"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,24 +45,48 @@ class Request:
         column = columns_of(self.batch).get(_USER_LIST)
         if column is None:
             return None
-        is_resumed = self.given_state is not None and self.history.position > 0
-        states = self.given_state.values[_USER_LIST] if self.given_state and is_resumed else None
-        return UserList.of(column.data, self.history, states)
+        return UserList.of(column.data, self.history, self._resumed(_USER_LIST))
+
+    @property
+    def mu(self) -> Floats:
+        """The state of the `mirostat` field, in a batch that has it."""
+        resumed = self._resumed(_MIROSTAT)
+        return first_mu(columns_of(self.batch)[_MIROSTAT].data) if resumed is None else floats(resumed)
+
+    def _resumed(self, field: str) -> Any:
+        """A field's part of the state that the caller passed, unless the row starts afresh."""
+        return self.given_state.values.get(field) if self.given_state and self.history.position > 0 else None
 
     def state_after(self, token: int | None, row: Floats) -> ProcessorState | None:
         """The processors' state after a token. A failed row has no token, and keeps its state."""
-        if self.user_list is None or not self.user_list.packed.has_state:
+        values: dict[str, Any] = {_MIROSTAT: self.mu} if _MIROSTAT in columns_of(self.batch) else {}
+        user_list = self.user_list if self.user_list and self.user_list.packed.has_state else None
+        if user_list is None and not values:
             return None
         position: Any = np.int32(0 if token is None else self.history.position + 1)
         if token is None:
-            initial = UserList.of(self.user_list.packed, self.history, None).states
-            return self.given_state or ProcessorState(position, {_USER_LIST: initial})
-        self.user_list.update(token, self.filters.stats(row, token, None)[0])
-        return ProcessorState(position, {_USER_LIST: self.user_list.states})
+            if user_list:
+                values[_USER_LIST] = UserList.of(user_list.packed, self.history, None).states
+            return self.given_state or ProcessorState(position, values)
+        surprise = self.filters.surprise(row, token)
+        if (mirostat := self.feature(_MIROSTAT)) is not None:
+            values[_MIROSTAT] = next_mu(self.mu, surprise, mirostat.tau, mirostat.eta)
+        if user_list:
+            user_list.update(token, self.filters.stats(row, token, None)[0], surprise)
+            values[_USER_LIST] = user_list.states
+        return ProcessorState(position, values)
 
-    @property
+    @functools.cached_property
     def filters(self) -> Filters:
         given = {name: floats(value).item() for name, value in settings_of(self.batch).items()}
+        if self.uniform is not None and _XTC in columns_of(self.batch):
+            rule = "cannot serve xtc_probability, whose coin needs a key. Leave out one of the two."
+            raise ParameterError("uniforms", ..., rule)
+        for field in METHODS:
+            if (method := self.feature(field)) is not None:
+                given |= method_settings(method, self._step_key() if field == _XTC else None)
+        if self.feature(_MIROSTAT) is not None:
+            given["mirostat_mu"] = self.mu.item()
         return Filters(**given | {"top_k": int(given.get("top_k", 0))})
 
     def feature(self, field: str) -> Any:
@@ -104,7 +130,7 @@ class Request:
             return Status.INVALID_SETTINGS
         if self.grammar_mask is None and self.feature("structured_outputs") is not None:
             return Status.MISSING_MASK
-        if self.user_list and self.user_list.has_state:
+        if (self.user_list and self.user_list.has_state) or self.feature(_MIROSTAT) is not None:
             saved_at = 0 if self.given_state is None else self.given_state.position
             if self.history.position not in (0, saved_at):
                 return Status.INVALID_SETTINGS
@@ -167,8 +193,8 @@ class Request:
         return only(row, self.filters.kept(row))
 
     def scaled(self, row: Floats) -> np.ndarray:
-        """A row over the temperature, in float64."""
-        return row.astype(np.float64) / (1 if self.filters.is_greedy else self.filters.temperature)
+        """A healthy row, cut and over the temperature, in float64."""
+        return self.cut(row).astype(np.float64) / self.filters.last_stage(row).temperature
 
     def logprobs(self, status: Status, raw: Floats, row: Floats, token: int) -> Logprobs | None:
         """The chosen token's column, and then those that the request asks for."""
@@ -188,8 +214,8 @@ class Request:
             return Logprobs(*columns)
 
         mode = self.batch.config.logprobs_mode
+        values = raw.astype(np.float64) if mode.startswith("raw") else self.scaled(row)
         row = raw if mode.startswith("raw") else self.cut(row)
-        values = row.astype(np.float64) if mode.startswith("raw") else self.scaled(row)
         if mode.endswith("logprobs"):
             values -= values.max()
             values -= np.log(np.exp(values).sum())

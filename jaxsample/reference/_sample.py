@@ -77,7 +77,7 @@ def process(
     for index, (request, row) in enumerate(requests):
         status, _, row = request.rows(row)
         if status == Status.OK:
-            result[index, : len(row)] = floats(request.scaled(request.cut(row)))
+            result[index, : len(row)] = floats(request.scaled(row))
         elif status == Status.INACTIVE:
             result[index, : len(row)] = np.where(np.isnan(row), -np.inf, row)
         elif status != Status.ALL_MASKED:

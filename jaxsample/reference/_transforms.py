@@ -11,6 +11,7 @@ from jaxsample._draw.status import Status
 from jaxsample.reference._arithmetic import Floats, floats, multiply, reciprocal
 from jaxsample.reference._filters import Filters, only, status_of
 from jaxsample.reference._history import History, ends_with, last_start
+from jaxsample.reference._settings import method_settings
 
 # The order in which a row is processed, by the request's field.
 STAGES = (
@@ -76,15 +77,25 @@ def _apply(processor: Any, x: Floats, history: History) -> Floats:
             if not temperature <= 2**60:
                 x[:] = np.nan
             elif temperature < 2**-60:
-                x = _filtered(x, Filters(top_k=1))
+                x = filtered(x, Filters(top_k=1))
             elif temperature != 1:
                 x = multiply(x, reciprocal(temperature))
         case processors.MinP(min_p):
-            x = _filtered(x, Filters(min_p=np.minimum(floats(min_p), 1).item()))
+            x = filtered(x, Filters(min_p=np.minimum(floats(min_p), 1).item()))
         case processors.TopK():
-            x = _filtered(x, Filters(top_k=int(field("top_k"))))
+            x = filtered(x, Filters(top_k=int(field("top_k"))))
         case processors.TopP(top_p):
-            x = _filtered(x, Filters(top_p=floats(top_p).item()))
+            x = filtered(x, Filters(top_p=floats(top_p).item()))
+        case processors.TopNSigma() | processors.Typical() | processors.Epsilon() | processors.Eta():
+            x = filtered(x, Filters(**method_settings(processor)))
+        case processors.DynamicTemperature():
+            middle = floats(field("temperature")).item()
+            settings = Filters(max(middle, 2**-60), **method_settings(processor))
+            if not settings.is_valid:
+                middle = np.nan
+            elif settings.dynatemp_range > 0 and status_of(x) == Status.OK:
+                middle = settings.last_stage(x).temperature
+            x = _apply(processors.Temperature(middle), x, history)
         case _:
             raise TypeError(f"The reference has no rule for {type(processor).__name__}.")
     return x
@@ -96,7 +107,7 @@ def _real(ids: Sequence[int] | np.ndarray, logits: Floats) -> np.ndarray:
     return ids[(ids >= 0) & (ids < len(logits))]
 
 
-def _filtered(logits: Floats, settings: Filters) -> Floats:
+def filtered(logits: Floats, settings: Filters) -> Floats:
     if not settings.is_valid:
         return np.full_like(logits, np.nan)
     return only(logits, settings.kept(logits)) if status_of(logits) == Status.OK else logits

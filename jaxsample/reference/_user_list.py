@@ -10,14 +10,19 @@ import numpy as np
 
 from jaxsample._draw.keys import Tag, typed_key
 from jaxsample._processors.functions import Function, unwrap
+from jaxsample._processors.mirostat import Mirostat
 from jaxsample._processors.on_host import OnHost, call_on_host
 from jaxsample._processors.stateful import Stateful
 from jaxsample._processors.user_list import States, UserProcessors
+from jaxsample._processors.xtc import XTC
 from jaxsample._tokens import PAD
 from jaxsample.reference._arithmetic import Floats, floats
+from jaxsample.reference._filters import Filters
 from jaxsample.reference._history import History
+from jaxsample.reference._methods import next_mu
 from jaxsample.reference._noise import Key, derive
-from jaxsample.reference._transforms import transformed
+from jaxsample.reference._settings import first_mu, method_settings
+from jaxsample.reference._transforms import filtered, transformed
 
 
 @dataclasses.dataclass
@@ -35,6 +40,8 @@ class UserList:
 
         def initial(index: int) -> Any:
             processors = (own._at(index, place) for place in range(len(packed.order)))
+            if packed.kinds[index].is_mirostat:
+                return np.stack([first_mu(processor) for processor in processors])
             each = [_users(processor).init(history.tokens("prompt")) for processor in processors]
             return jax.tree.map(lambda *leaves: jnp.stack([jnp.asarray(leaf) for leaf in leaves]), *each)
 
@@ -50,19 +57,26 @@ class UserList:
     def run(self, row: Floats, step_key: Key | None) -> Iterator[tuple[str, Floats]]:
         """Each processor's name, and the row after it."""
         for place, index in self._places():
-            processor, key = self._at(index, place), None
-            if step_key is not None:
-                key = typed_key(jnp.array(derive(step_key, Tag.PROCESSOR, place), jnp.uint32))
-            if isinstance(processor, Function | OnHost | Stateful):
+            processor = self._at(index, place)
+            words = None if step_key is None else derive(step_key, Tag.PROCESSOR, place)
+            if isinstance(processor, XTC):
+                row = filtered(row, Filters(**method_settings(processor, words)))
+            elif isinstance(processor, Mirostat):
+                mu = np.nan if np.isnan(floats(processor.eta)) else floats(self._state(index, place)).item()
+                row = filtered(row, Filters(mirostat_mu=mu))
+            elif isinstance(processor, Function | OnHost | Stateful):
+                key = None if words is None else typed_key(jnp.array(words, jnp.uint32))
                 # A processor cannot hide that an earlier one failed.
                 row = np.where(np.isnan(row), row, floats(self._call(processor, index, place, key, row)))
             else:
                 row = transformed(processor, row, self.history)
             yield self.packed.kinds[index].name, row
 
-    def update(self, token: int, logprob: float) -> None:
+    def update(self, token: int, logprob: float, surprise: Floats) -> None:
         for place, index in self._places():
-            if self.packed.kinds[index].has_state:
+            if isinstance(own := self._at(index, place), Mirostat):
+                self._keep(index, place, next_mu(self._state(index, place), surprise, own.tau, own.eta))
+            elif self.packed.kinds[index].has_state:
                 processor, state = _users(self._at(index, place)), self._state(index, place)
                 self._keep(index, place, processor.update(state, jnp.int32(token), jnp.float32(logprob)))
 

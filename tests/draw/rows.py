@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from jaxsample._draw.filters import METHODS_OFF
+
 
 def _masked(rng, size):
     row = np.full(size, -np.inf)
@@ -51,6 +53,26 @@ def settings(rng, count, size):
         "top_k": sometimes(top_ks, 0).astype(np.int32),
         "top_p": sometimes(top_ps, 1).astype(np.float32),
         "min_p": sometimes([0, 0, 1e-30, 1e-4, 0.02, 0.5, 1], 0).astype(np.float32),
+    }
+
+
+def methods(rng, count):
+    """The settings of the other decoding methods, as the draw takes them. Each is on in about a third."""
+    choices = {
+        "top_n_sigma": [-1, 1e-30, 0.5, 1, 2, 3.7, 1e30],
+        "dynatemp_range": [1e-30, 0.3, 0.5, 1, 5, 1e30],
+        "dynatemp_exponent": [0, 1e-30, 0.1, 0.5, 2, 60, 1e30],
+        "typical_p": [0, 0.1, 0.25, 0.5, 0.9, 0.999, 1 - 2**-24, *rng.random(3)],
+        "epsilon_cutoff": [1e-30, 1e-6, 3e-4, 0.01, 0.25, 0.9, 2],
+        "eta_cutoff": [1e-30, 1e-6, 9e-4, 0.02, 0.3, 1],
+        "xtc_threshold": [0, 1e-30, 1e-4, 0.003, 0.02, 0.1, 0.5, 0.6],
+        "mirostat_mu": [-np.inf, -1, 0, 2, 5, 7.3, 10, 12, 50],
+    }
+    return {
+        name: np.where(rng.random(count) < 0.35, rng.choice(values, count), METHODS_OFF[name]).astype(
+            np.float32
+        )
+        for name, values in choices.items()
     }
 
 

@@ -72,7 +72,9 @@ def token_of(inputs, r, settings, row):
     if source.vllm_words is not None:
         low, high, place = source.vllm_words[r].tolist()
         return settings.race(row, _noise.vllm_noise(low + (high << 32), place))
-    return row.argmax() if source.uniform is None else settings.invert(row, source.uniform[r].item())
+    if source.uniform is not None:
+        return settings.invert(row, source.uniform[r].item())
+    return settings.last_stage(row).ids[0]
 
 
 def scaled(row, temperature):
@@ -114,8 +116,13 @@ def draw_row(inputs, r, settings):
     if status == Status.OK:
         token, kept = token_of(inputs, r, settings, row), only(row, settings.kept(row))
         drawn_from = only(row, row.argmax()) if settings.is_greedy else kept
-    temperature = 1 if settings.is_greedy else settings.temperature
+    temperature = inputs.filters.temperature[r] if kept is None else settings.last_stage(row).temperature
     outputs = {"tokens": token, "status": status}
+    if inputs.filters.is_dynamic:
+        outputs["temperature"] = temperature
+    if inputs.wants_surprise is not None:
+        is_wanted = kept is not None and inputs.wants_surprise[r]
+        outputs["surprise"] = settings.surprise(row, token) if is_wanted else 0
     if (query := inputs.ranking) is not None:
         ranked = (kept, temperature) if query.processed or kept is None else (raw, 1)
         outputs |= ranking_of(query, r, token, *ranked)

@@ -104,30 +104,47 @@ def random_case(seed, size):
     return inputs, settings
 
 
-def run(inputs, instruction_set):
+def random_case_with_methods(seed, size):
+    """The same, with the other decoding methods. Every third seed has only some of them."""
+    (inputs, settings), rng = random_case(seed, size), np.random.default_rng([seed, size, 1])
+    methods = rows.methods(rng, ROWS)
+    if seed % 3 == 2:
+        absent = rng.choice(["top_n_sigma", "dynatemp", "typical", "epsilon", "eta", "xtc", "mirostat"], 4)
+        methods = {name: values for name, values in methods.items() if not name.startswith(tuple(absent))}
+    filters = jax.device_get(jax.jit(Filters.with_methods)(inputs.filters, methods))
+    return inputs.replace(filters=filters, wants_surprise=rng.random(ROWS) < 0.5), settings | methods
+
+
+def named(outputs):
     """The outputs, by the names of their fields."""
-    outputs = jax.jit(functools.partial(native.draw, instruction_set=instruction_set))(inputs)
     return {path[-1].name: np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(outputs)}
 
 
-def check(inputs, settings):
+def run(inputs, instruction_set):
+    return named(jax.jit(functools.partial(native.draw, instruction_set=instruction_set))(inputs))
+
+
+def assert_as_the_reference(inputs, settings, results, tolerances=TOLERANCES):
+    """`results` has the named outputs of each way to draw."""
     expected = [
         seam_reference.draw_row(
             inputs, r, ReferenceFilters(**{name: x[r].item() for name, x in settings.items()})
         )
         for r in range(len(inputs.status))
     ]
-    for instruction_set in native.instruction_sets():
-        outputs = run(inputs, instruction_set)
+    for way, outputs in results.items():
         assert outputs.keys() == expected[0].keys()
         for name, actual in outputs.items():
             with np.errstate(over="ignore"):
                 wanted = np.array([row[name] for row in expected]).astype(actual.dtype)
-            message = f"{name}, with {instruction_set}"
-            if name in TOLERANCES:
-                np.testing.assert_allclose(actual, wanted, 1.2e-7, TOLERANCES[name], err_msg=message)
+            if name in tolerances:
+                np.testing.assert_allclose(actual, wanted, 1.2e-7, tolerances[name], err_msg=f"{name}, {way}")
             else:
-                np.testing.assert_array_equal(actual, wanted, err_msg=message)
+                np.testing.assert_array_equal(actual, wanted, err_msg=f"{name}, {way}")
+
+
+def check(inputs, settings):
+    assert_as_the_reference(inputs, settings, {name: run(inputs, name) for name in native.instruction_sets()})
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,9 @@ OUTPUT = js.Tokens(np.int32([0, 3, 0, -1]), np.int32(3))
 CASES = [
     (processors.AllowedIds([1, 2, -1]), [-INF, -1, 2, -INF, -INF]),
     (processors.BadWords.of([[1], [3, 0, 2], [3, 4], [1, 0, 3, 0, 3]]), [2, -INF, -INF, 0, 1]),
+    (processors.DynamicTemperature(1.5, 0.5, exponent=0), [1, -0.5, 1, 0, 0.5]),
+    (processors.Epsilon(0.1), [2, -INF, 2, -INF, 1]),
+    (processors.Eta(0.1), [2, -INF, 2, -INF, 1]),
     (processors.FrequencyPenalty(0.5), [1, -1, 2, -0.5, 1]),
     (processors.GrammarMask([0b10011]), [2, -1, -INF, -INF, 1]),
     (processors.LogitBias([3, 0, -1], [0.5, -INF, 9]), [-INF, -1, 2, 0.5, 1]),
@@ -25,15 +28,19 @@ CASES = [
     (processors.Temperature(0.5), [4, -2, 4, 0, 2]),
     (processors.ThinkingBudget(3, js.ThinkingMarkers([1], [4])), [-INF, -INF, -INF, -INF, 1e9]),
     (processors.TopK(1), [2, -INF, -INF, -INF, -INF]),
+    (processors.TopNSigma(2), [2, -INF, 2, 0, 1]),
     (processors.TopP(0.5), [2, -INF, 2, -INF, -INF]),
+    (processors.Typical(0.3), [2, -INF, -INF, -INF, -INF]),
 ]
+NAMES = [type(processor).__name__ for processor, _ in CASES]
 
 
 def test_every_public_processor_has_a_case():
-    assert [type(processor).__name__ for processor, _ in CASES] == processors.__all__
+    only_in_requests = ["Mirostat", "XTC"]  # tests/methods has theirs.
+    assert sorted(NAMES + only_in_requests) == sorted(processors.__all__)
 
 
-@pytest.mark.parametrize(("processor", "expected"), CASES, ids=processors.__all__)
+@pytest.mark.parametrize(("processor", "expected"), CASES, ids=NAMES)
 def test_a_processor_maps_one_row(processor, expected):
     np.testing.assert_allclose(processor(PROMPT, OUTPUT, ROW), np.float32(expected), rtol=1e-6, strict=True)
 
@@ -45,6 +52,11 @@ def test_a_neutral_setting_returns_the_same_bits():
         processors.TopK(0),
         processors.TopP(1.0),
         processors.MinP(0.0),
+        processors.TopNSigma(0.0),
+        processors.DynamicTemperature(1.0, 0.0),
+        processors.Typical(1.0),
+        processors.Epsilon(0.0),
+        processors.Eta(0.0),
         processors.MinTokens(3, [2, -1]),
     ]
     for processor in neutral:
@@ -55,7 +67,14 @@ def test_a_temperature_of_zero_keeps_the_first_token_unscaled():
     assert processors.Temperature(0.0)(PROMPT, OUTPUT, ROW).tolist() == [2, -INF, -INF, -INF, -INF]
 
 
-@pytest.mark.parametrize("kind", [processors.Temperature, processors.MinP, processors.TopP])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *(processors.Temperature, processors.MinP, processors.TopP, processors.TopNSigma),
+        *(processors.Typical, processors.Epsilon, processors.Eta),
+        lambda spread: processors.DynamicTemperature(1.0, spread),
+    ],
+)
 def test_nan_in_a_row_or_a_setting_is_never_hidden(kind):
     assert np.isnan(kind(np.nan)(PROMPT, OUTPUT, ROW)).all()
     assert np.isnan(kind(0.5)(PROMPT, OUTPUT, np.float32([9, 0, np.nan, 0, 0]))[2])

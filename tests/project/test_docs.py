@@ -6,6 +6,16 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+CONTINUES = {"methods-spec.md": "draw.md"}  # Its examples use the other page's definitions.
+
+
+def run_examples(page, namespace):
+    if page.name in CONTINUES:
+        run_examples(page.with_name(CONTINUES[page.name]), namespace)
+    text = page.read_text("utf-8")
+    for example in EXAMPLE.finditer(text):
+        lines_before = "\n" * text.count("\n", 0, example.start(1))
+        exec(compile(lines_before + example[1], str(page), "exec"), namespace)
 
 
 def name(page):
@@ -17,10 +27,7 @@ def name(page):
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text, namespace = page.read_text("utf-8"), {"__name__": "__main__"}
-    for example in EXAMPLE.finditer(text):
-        lines_before = "\n" * text.count("\n", 0, example.start(1))
-        exec(compile(lines_before + example[1], str(page), "exec"), namespace)
+    run_examples(page, {"__name__": "__main__"})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)

@@ -16,6 +16,7 @@ from jaxsample._draw.watermark_noise import WatermarkNoise
 from jaxsample._draw.xla import gumbel_max, inverse_cdf
 from jaxsample._draw.xla.edits import apply_edits
 from jaxsample._draw.xla.lockstep import when
+from jaxsample._draw.xla.methods import apply_methods, surprise
 from jaxsample._draw.xla.ranking import rank_tokens
 from jaxsample._draw.xla.row import Row, Survey
 from jaxsample._draw.xla.stats import measure
@@ -47,11 +48,18 @@ def draw(inputs: DrawInputs, shard: Shard | None = None) -> DrawOutputs:
 
 def _draw_row(inputs: DrawInputs, row: Row, raw: Row) -> DrawOutputs:
     """One row's outputs, from its inputs, its edited logits and those that are only masked."""
-    truncation = Truncation(inputs.filters, row.first)
+    row, filters = apply_methods(row, inputs.filters)
+    truncation = Truncation(filters, row.first)
     token = _choose(row, truncation, inputs.randomness)
     if inputs.forced is not None:
         token = jnp.where(inputs.forced >= 0, inputs.forced, token)
     outputs = DrawOutputs(jnp.where(row.active, token, 0), inputs.status)
+    if inputs.filters.is_dynamic:
+        outputs = dataclasses.replace(outputs, temperature=filters.temperature)
+    if inputs.wants_surprise is not None:
+        is_wanted = inputs.wants_surprise & filters.is_random
+        bits = when(row, is_wanted, lambda row: surprise(row, truncation, token), jnp.float32(0))
+        outputs = dataclasses.replace(outputs, surprise=bits)
 
     query = inputs.ranking
     kept = None
@@ -60,7 +68,7 @@ def _draw_row(inputs: DrawInputs, row: Row, raw: Row) -> DrawOutputs:
         is_kept = row.shard.unalign(kept.logit > -jnp.inf) & row.active
         outputs = dataclasses.replace(outputs, kept=is_kept if inputs.with_kept else None)
     if inputs.with_stats and kept is not None:
-        stats = measure(row, kept, inputs.filters, token, inputs.max_kept)
+        stats = measure(row, kept, filters, token, inputs.max_kept)
         outputs = dataclasses.replace(outputs, stats=stats)
     if query is not None:
 
@@ -68,7 +76,7 @@ def _draw_row(inputs: DrawInputs, row: Row, raw: Row) -> DrawOutputs:
             if not query.processed:
                 return rank_tokens(raw.only_if(row.active), token, query, jnp.float32(1))
             cut = row.with_logits((truncation.kept(row) if kept is None else kept).logit)
-            return rank_tokens(cut, token, query, inputs.filters.temperature)
+            return rank_tokens(cut, token, query, filters.temperature)
 
         with jax.named_scope("logprobs"):
             ranking = when(row, query.count >= 0, rank, query.nothing())

@@ -9,7 +9,9 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxsample._draw.arithmetic import guard, multiply
 from jaxsample._draw.filters import Weight
 from jaxsample._draw.shard import BLOCK, Shard
 from jaxsample._draw.xla.blocks import sum_blocks
@@ -61,15 +63,27 @@ def running_sums(weight: Weight) -> jax.Array:
     return jnp.pad(of((high, low)), [(0, 0), (1, 0)])
 
 
-@jax.jit
-def fraction(whole: jax.Array, numerator: jax.Array) -> jax.Array:
-    """`whole * numerator / 2**24`, for an integer `whole` of at most 2**60 and a numerator under 2**24."""
-    digits, carry = [], jnp.zeros_like(numerator)
+def _digits(whole: jax.Array) -> list[jax.Array]:
+    """The five digits of an integer, after their carries."""
+    digits, carry = [], jnp.zeros_like(whole[0])
     for limb in whole[2:]:
         digits.append((limb + carry) & _DIGIT)
         carry = (limb + carry) >> _BITS
-    digits.append(carry)
-    zero = jnp.zeros_like(numerator)
+    return [*digits, carry]
+
+
+@jax.jit
+def to_float(whole: jax.Array) -> jax.Array:
+    """An integer of at most 2**60 as a float32, from its two halves of 30 bits."""
+    a, b, c, d, e = _digits(whole)
+    high, low = c >> 6 | d << 6 | e << 18, a | b << _BITS | (c & 63) << 24
+    return guard(multiply(high.astype(jnp.float32), np.float32(2**30)) + low.astype(jnp.float32))
+
+
+@jax.jit
+def fraction(whole: jax.Array, numerator: jax.Array) -> jax.Array:
+    """`whole * numerator / 2**24`, for an integer `whole` of at most 2**60 and a numerator under 2**24."""
+    digits, zero = _digits(whole), jnp.zeros_like(numerator)
     return jnp.stack([*digits, zero]) * (numerator & _DIGIT) + jnp.stack([zero, *digits]) * (
         numerator >> _BITS
     )

@@ -10,7 +10,7 @@ from jaxsample._draw.arithmetic import flush, from_bits, to_bits
 from jaxsample._draw.branching import select
 from jaxsample._draw.filters import ALL_MASS, Filters, Weight, mass
 from jaxsample._draw.manual_axes import vary_like
-from jaxsample._draw.shard import BLOCK
+from jaxsample._draw.shard import BLOCK, Shard
 from jaxsample._draw.xla import exact_sum
 from jaxsample._draw.xla.blocks import sum_blocks
 from jaxsample._draw.xla.lockstep import when
@@ -68,9 +68,8 @@ class Truncation:
         return kept & (in_nucleus | ~self.uses_top_p)
 
     def _limit(self, total: jax.Array) -> jax.Array:
-        """Top-p keeps a token if the mass before it is less than this. It is not 0, so rank 0 is kept."""
         assert self.filters.top_p is not None
-        return exact_sum.fraction(total, self.filters.top_p).at[0].add(self.filters.top_p == 0)
+        return nucleus_limit(total, self.filters.top_p)
 
     def _in_nucleus(self, before: jax.Array, total: jax.Array) -> jax.Array:
         return exact_sum.less(before, self._limit(total))
@@ -97,8 +96,9 @@ class Truncation:
 
     def large_top_k_end(self, row: Row) -> Token:
         assert self.filters.top_k is not None
-        ones = (row.read_all().logit > -jnp.inf).astype(jnp.int32)
-        return _search(row, (jnp.zeros_like(ones), ones), exact_sum.of_count(self.filters.top_k))
+        logits = row.read_all().logit
+        ones = (logits > -jnp.inf).astype(jnp.int32)
+        return search(logits, (jnp.zeros_like(ones), ones), exact_sum.of_count(self.filters.top_k), row.shard)
 
     def end(self, row: Row) -> Token:
         """The first place in the order that top-k and top-p do not keep."""
@@ -119,15 +119,22 @@ class Truncation:
         masses = mass(self.depth(row.read_all(), top_k_end))
         limit = self._limit(exact_sum.total(masses, row.shard))
         kept = exact_sum.less(exact_sum.running_sums(mass(self.depth(head)))[:, :-1], limit)
-        return when(row, kept[-1], lambda row: _search(row, masses, limit), _after_last(head, kept))
+        end = _after_last(head, kept)
+        return when(row, kept[-1], lambda row: search(row.read_all().logit, masses, limit, row.shard), end)
 
     def kept(self, row: Row) -> Token:
         """The row's tokens, with the logits of those that any filter cuts at -inf."""
         tokens = row.read_all()
-        kept = tokens.is_before(self.end(row))
-        if self.filters.max_depth is not None:
-            kept &= self.depth(tokens) <= self.filters.max_depth
+        kept = tokens.is_before(self.end(row)) & self.is_in_min_p(tokens)
         return Token(jnp.where(kept, tokens.logit, -jnp.inf), tokens.id)
+
+    def is_in_min_p(self, tokens: Token) -> jax.Array | bool:
+        return True if self.filters.max_depth is None else self.depth(tokens) <= self.filters.max_depth
+
+
+def nucleus_limit(total: jax.Array, numerator: jax.Array) -> jax.Array:
+    """Top-p keeps a token if the mass before it is less than this. It is not 0, so rank 0 is kept."""
+    return exact_sum.fraction(total, numerator).at[0].add(numerator == 0)
 
 
 def rank(row: Row, token: Token) -> jax.Array:
@@ -149,13 +156,12 @@ def _in_order(bits: jax.Array) -> jax.Array:
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
-def _search(row: Row, weight: Weight, limit: jax.Array) -> Token:
+def search(logits: jax.Array, weight: Weight, limit: jax.Array, shard: Shard) -> Token:
     """The end of the tokens that have less than `limit` of weight before them, by bisection of the logit."""
-    logits = row.read_all().logit
     ordered = _in_order(to_bits(logits))
 
     def total_from(lowest: jax.Array) -> jax.Array:
-        return exact_sum.total(exact_sum.restrict(weight, ordered >= lowest), row.shard)
+        return exact_sum.total(exact_sum.restrict(weight, ordered >= lowest), shard)
 
     def halve(_: jax.Array, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         low, high = bounds
@@ -163,8 +169,6 @@ def _search(row: Row, weight: Weight, limit: jax.Array) -> Token:
         return select(exact_sum.less(total_from(middle), limit), (low, middle), (middle, high))
 
     infinity = _in_order(to_bits(jnp.float32(-jnp.inf))), to_bits(jnp.float32(jnp.inf))
-    border, above = jax.lax.fori_loop(0, 32, halve, vary_like(infinity, row.table))
-    last = exact_sum.locate(
-        exact_sum.restrict(weight, ordered == border), limit - total_from(above), row.shard
-    )
+    border, above = jax.lax.fori_loop(0, 32, halve, vary_like(infinity, (logits, weight, limit)))
+    last = exact_sum.locate(exact_sum.restrict(weight, ordered == border), limit - total_from(above), shard)
     return Token(flush(from_bits(_in_order(border))), last + 1)
