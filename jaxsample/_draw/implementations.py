@@ -51,7 +51,7 @@ def draw(inputs: DrawInputs, shard: Shard, implementation: Implementation | None
     if shard.axes and implementation not in (None, "xla"):
         raise _refusal(implementation, "it needs each row whole, and the vocabulary is sharded")
     implementation = implementation or preferred.value
-    if shard.axes or implementation == "xla" or inputs.filters.methods or inputs.wants_surprise is not None:
+    if shard.axes or implementation == "xla":
         return xla.draw(inputs, shard)
     if (values := inputs.logits.values).dtype not in _KERNEL_DTYPES:
         logits = dataclasses.replace(inputs.logits, values=values.astype(jnp.float32))

@@ -173,6 +173,20 @@ def test_more_and_larger_random_calls_match_the_reference(seed):
     check(*random_case(seed, sizes[seed % len(sizes)]))
 
 
+@pytest.mark.parametrize(
+    ("seed", "size"), [(0, 1000), (5, 129), (6, 2500), (4, 300), (7, 2), (8, 777), (27, 4099)]
+)
+def test_random_calls_with_decoding_methods_match_the_reference(seed, size):
+    check(*random_case_with_methods(seed, size))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(30, 75))
+def test_more_and_larger_calls_with_decoding_methods_match_the_reference(seed):
+    sizes = [1, 3, 17, 128, 1025, 3000, 8192, 20001]
+    check(*random_case_with_methods(seed, sizes[seed % len(sizes)]))
+
+
 @pytest.mark.parametrize("with_stats", [False, True])
 def test_cuts_among_many_close_tokens_match_the_reference(with_stats):
     """Float sums cannot settle these cuts, and samples of the last two rows mislead the search for them."""
@@ -201,7 +215,7 @@ def test_a_product_that_rounds_up_to_the_smallest_normal_number_is_not_flushed()
 
 def test_no_index_reads_out_of_bounds():
     """Without a sanitizer, this shows only that the process survives, with tokens in range."""
-    inputs, _ = random_case(55, 300)
+    inputs, _ = random_case_with_methods(55, 300)
     rng = np.random.default_rng(0)
 
     def spoil(x):

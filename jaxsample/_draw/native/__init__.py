@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsample._draw.filters import Methods
 from jaxsample._draw.seam import DrawInputs, DrawOutputs, Ranking, Stats
 
 _LIBRARY = Path(__file__).with_name("_kernel.abi3.so")
@@ -78,7 +79,10 @@ def _output_shapes(inputs: DrawInputs) -> DrawOutputs:
     if inputs.with_stats:
         kept_ids = None if inputs.max_kept is None else shape(np.int32, inputs.max_kept)
         stats = Stats(logprob=floats, entropy=floats, num_kept=ints, kept_ids=kept_ids)
-    return DrawOutputs(ints, ints, ranking, stats, shape(np.bool_, width) if inputs.with_kept else None)
+    kept = shape(np.bool_, width) if inputs.with_kept else None
+    temperature = floats if inputs.filters.is_dynamic else None
+    surprise = None if inputs.wants_surprise is None else floats
+    return DrawOutputs(ints, ints, ranking, stats, kept, temperature, surprise)
 
 
 # These two list a call's arrays and static integers in the order that `ReadCall` in handler.cc reads.
@@ -90,9 +94,12 @@ def _input_items(inputs: DrawInputs) -> list[Any]:
     for edit in logits.edits:
         items += [edit.operation, edit.used, edit.amounts, len(edit.ids.segments)]
         items += itertools.chain(*edit.ids.segments)
-    items += [inputs.status, inputs.forced]
+    items += [inputs.status, inputs.forced, inputs.wants_surprise]
     items += [filters.is_random, filters.temperature, filters.scale]
     items += [filters.max_depth, filters.top_k, filters.top_p]
+    methods = filters.methods or Methods()
+    items += [methods.top_n_sigma, methods.dynatemp_range, methods.dynatemp_exponent, methods.typical_p]
+    items += [methods.epsilon_cutoff, methods.eta_cutoff, methods.xtc_threshold, methods.mirostat_mu]
     return [*items, source.key, source.vllm_words, source.watermark_words, source.uniform, source.is_marked]
 
 
@@ -105,4 +112,4 @@ def _output_items(inputs: DrawInputs, shapes: DrawOutputs) -> list[Any]:
     items += [stats is not None]
     if stats is not None:
         items += [stats.logprob, stats.entropy, stats.num_kept, stats.kept_ids]
-    return [*items, shapes.kept]
+    return [*items, shapes.kept, shapes.temperature, shapes.surprise]

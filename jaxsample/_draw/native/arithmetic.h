@@ -48,6 +48,21 @@ inline Floats Log2(const Split& x) {
 }
 
 inline Floats Log2(Floats x) { return Log2(SplitOf(x)); }
+inline float Log2(float x) { return Log2(Broadcast(x))[0]; }
+
+inline float Reciprocal(float x) {
+  auto y = BitCast<float>(0x7EF311C7U - BitCast<uint32_t>(x));
+  for (int step = 0; step < 3; ++step) y = Guard(y * (2 - Guard(x * y)));
+  return y;
+}
+
+// `log2(e) / temperature`, which turns a gap between logits into a depth.
+inline float ScaleOf(float temperature) { return Guard(Reciprocal(temperature) * 0x1.715476p+0F); }
+
+// An integer of up to 2**60, from its two halves of 30 bits.
+inline float ToFloat(uint64_t n) {
+  return Guard(Guard(static_cast<float>(n >> 30) * 0x1p30F) + static_cast<float>(n % (1 << 30)));
+}
 
 // `-log2(1 - u)`, for `u = (word + 1/2) / 2**32`.
 inline Floats Exponential(Words words) {
@@ -84,9 +99,15 @@ struct Masses {
   }
 };
 
-// `2**(40 - depth)`, as an integer. Each step after the series is exact.
+// The integer part of `2**20 * x`, for `x` up to 2**20.
+inline Masses RoundedDown(Floats x) {
+  const Ints high = Truncate(x);
+  return {high, Truncate((x - ToFloats(high)) * 0x1p20F)};
+}
+
+// `2**(20 - depth)`. Each step after the series is exact.
 template <size_t kCount>
-inline std::array<Masses, kCount> Mass(const std::array<Floats, kCount>& depths) {
+inline std::array<Floats, kCount> ShiftedWeights(const std::array<Floats, kCount>& depths) {
   Ints whole[kCount];
   Floats fraction[kCount];
   Floats series[kCount];
@@ -99,13 +120,20 @@ inline std::array<Masses, kCount> Mass(const std::array<Floats, kCount>& depths)
   for (int power = 3; power >= 0; --power) {
     for (size_t i = 0; i < kCount; ++i) series[i] = Guard(fraction[i] * (series[i] + kExp2Series[power]));
   }
-  std::array<Masses, kCount> masses;
+  std::array<Floats, kCount> weights;
   for (size_t i = 0; i < kCount; ++i) {
-    // `series + 1` is never under 1/2, so the definition's floor of 2**24 times it does nothing.
-    const Floats shifted = BitCast<Floats>(BitCast<Ints>((series[i] + 1) * 0x1p20F) - (whole[i] << 23));
-    const Ints high = Truncate(shifted);
-    masses[i] = {high, Truncate((shifted - ToFloats(high)) * 0x1p20F)};
+    weights[i] = BitCast<Floats>(BitCast<Ints>((series[i] + 1) * 0x1p20F) - (whole[i] << 23));
   }
+  return weights;
+}
+
+// `2**(40 - depth)`, as an integer. The definition's floor of the mantissa does nothing, as that is at least
+// 1/2.
+template <size_t kCount>
+inline std::array<Masses, kCount> Mass(const std::array<Floats, kCount>& depths) {
+  const std::array<Floats, kCount> weights = ShiftedWeights(depths);
+  std::array<Masses, kCount> masses;
+  for (size_t i = 0; i < kCount; ++i) masses[i] = RoundedDown(weights[i]);
   return masses;
 }
 

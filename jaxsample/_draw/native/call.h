@@ -55,6 +55,17 @@ struct Logits {
   std::vector<Edit> edits;
 };
 
+struct Methods {
+  const float* top_n_sigma = nullptr;
+  const float* dynatemp_range = nullptr;
+  const float* dynatemp_exponent = nullptr;
+  const int32_t* typical_p = nullptr;
+  const float* epsilon_cutoff = nullptr;
+  const float* eta_cutoff = nullptr;
+  const float* xtc_threshold = nullptr;
+  const float* mirostat_mu = nullptr;
+};
+
 struct Filters {
   const bool* is_random = nullptr;
   const float* temperature = nullptr;
@@ -62,6 +73,7 @@ struct Filters {
   const float* max_depth = nullptr;
   const int32_t* top_k = nullptr;
   const int32_t* top_p = nullptr;
+  Methods methods;
 };
 
 struct Randomness {
@@ -100,12 +112,15 @@ struct Call {
   Filters filters;
   Randomness randomness;
   const int32_t* forced = nullptr;
+  const bool* wants_surprise = nullptr;
 
   int32_t* tokens = nullptr;
   int32_t* status = nullptr;
   Ranking ranking;
   Stats stats;
   Matrix<bool> kept;
+  float* temperature = nullptr;
+  float* surprise = nullptr;
 };
 
 // Each of these writes all the outputs of one row. They are draw_row.h, built for three instruction sets.

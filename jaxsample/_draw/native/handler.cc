@@ -158,10 +158,13 @@ void ReadLogits(Reader& reader, Call& call) {
 Call ReadCall(Reader reader) {
   Call call;
   ReadLogits(reader, call);
-  reader.ReadEach(call.status_before, call.forced);
+  reader.ReadEach(call.status_before, call.forced, call.wants_surprise);
   Filters& filters = call.filters;
   reader.ReadEach(filters.is_random, filters.temperature, filters.scale);
   reader.ReadEach(filters.max_depth, filters.top_k, filters.top_p);
+  Methods& methods = filters.methods;
+  reader.ReadEach(methods.top_n_sigma, methods.dynatemp_range, methods.dynatemp_exponent, methods.typical_p);
+  reader.ReadEach(methods.epsilon_cutoff, methods.eta_cutoff, methods.xtc_threshold, methods.mirostat_mu);
   Randomness& randomness = call.randomness;
   reader.Read(randomness.key, 2);
   reader.Read(randomness.vllm_words, 3);
@@ -184,6 +187,7 @@ Call ReadCall(Reader reader) {
     reader.Read(stats.kept_ids);
   }
   reader.Read(call.kept, call.logits.vocab_size);
+  reader.ReadEach(call.temperature, call.surprise);
   reader.Require(reader.IsAtEnd());
   return call;
 }

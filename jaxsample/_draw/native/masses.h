@@ -5,6 +5,19 @@
 
 namespace jaxsample::JAXSAMPLE_LEVEL {
 
+struct Weighed {
+  Token token;
+  uint64_t mass;
+
+  bool operator<(const Weighed& other) const { return token < other.token; }
+};
+
+// Calls `visit(b)` for each block that may have any mass.
+template <typename Visit>
+inline void ForEachBlockWithMass(Row& row, Depth depth, Visit visit) {
+  row.ForEachBlock([&](Floats maxima) { return depth(maxima) < kMasslessDepth; }, visit);
+}
+
 // The mass of those tokens of a block that pass `test(logits, ids)`.
 template <typename Test>
 inline uint64_t BlockMass(Row& row, int32_t b, Depth depth, Test test) {
@@ -27,8 +40,7 @@ inline uint64_t BlockMass(Row& row, int32_t b, Depth depth, Test test) {
 template <typename Visit>
 inline void ForEachBlockMass(Row& row, Depth depth, Visit visit) {
   const auto all = [&](Floats /*logits*/, Ints /*ids*/) { return ~Ints{}; };
-  row.ForEachBlock([&](Floats maxima) { return depth(maxima) < kMasslessDepth; },
-                   [&](int32_t b) { visit(b, BlockMass(row, b, depth, all)); });
+  ForEachBlockWithMass(row, depth, [&](int32_t b) { visit(b, BlockMass(row, b, depth, all)); });
 }
 
 inline uint64_t TotalMass(Row& row, Depth depth) {

@@ -20,6 +20,8 @@ inline void ClearReports(const Call& call, int64_t r) {
     if (stats.kept_ids) std::fill_n(stats.kept_ids[r], stats.kept_ids.columns, -1);
   }
   if (call.kept) std::fill_n(call.kept[r], call.kept.columns, false);
+  if (call.temperature != nullptr) call.temperature[r] = call.filters.temperature[r];
+  if (call.surprise != nullptr) call.surprise[r] = 0;
 }
 
 inline void ReportRanking(const Ranking& ranking, int64_t r, Row& row, float temperature, int32_t chosen,

@@ -65,13 +65,6 @@ class TopP {
   static constexpr int kCrowd = 8192;  // To put more tokens in order costs more than a pass over a long row.
   static constexpr int kNarrowings = 6;
 
-  struct Weighed {
-    Token token;
-    uint64_t mass;
-
-    bool operator<(const Weighed& other) const { return token < other.token; }
-  };
-
   // The first token that brings the running mass up to `goal`, with that running mass. A second search goes
   // on from the band of the first, so its goal must be no less.
   Weighed Find(Row& row, Depth depth, uint64_t goal) {

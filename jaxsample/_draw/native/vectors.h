@@ -119,18 +119,20 @@ inline void ForEachBit(uint64_t bits, Visit visit) {
   for (; bits != 0; bits &= bits - 1) visit(__builtin_ctzll(bits));
 }
 
-// The 64-bit product of each lane's lower half and a factor.
-inline Longs WideProduct(Longs x, uint32_t factor) {
+// The 64-bit product of the lower halves of each lane.
+inline Longs WideProduct(Longs x, Longs y) {
 #if JAXSAMPLE_LANES == 16
-  return BitCast<Longs>(_mm512_mul_epu32(BitCast<__m512i>(x), BitCast<__m512i>(Longs{} + factor)));
+  return BitCast<Longs>(_mm512_mul_epu32(BitCast<__m512i>(x), BitCast<__m512i>(y)));
 #elif JAXSAMPLE_LANES == 8
-  return BitCast<Longs>(_mm256_mul_epu32(BitCast<__m256i>(x), BitCast<__m256i>(Longs{} + factor)));
+  return BitCast<Longs>(_mm256_mul_epu32(BitCast<__m256i>(x), BitCast<__m256i>(y)));
 #elif defined(__x86_64__)
-  return BitCast<Longs>(_mm_mul_epu32(BitCast<__m128i>(x), BitCast<__m128i>(Longs{} + factor)));
+  return BitCast<Longs>(_mm_mul_epu32(BitCast<__m128i>(x), BitCast<__m128i>(y)));
 #else
-  return (x & 0xFFFFFFFF) * factor;
+  return (x & 0xFFFFFFFF) * (y & 0xFFFFFFFF);
 #endif
 }
+
+inline Longs WideProduct(Longs x, uint32_t factor) { return WideProduct(x, Longs{} + factor); }
 
 enum class Bfloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
