@@ -102,9 +102,10 @@ def test_a_gpu_that_is_not_hopper_is_refused_before_it_is_compiled_for():
     for kind in ("NVIDIA H100 80GB HBM3", "NVIDIA H200", "NVIDIA GH200 480GB"):
         with mesh_of(kind):
             assert pallas.why_unavailable("cuda") is None
+    key = np.zeros(2, np.uint32)
     for kind in ("NVIDIA A100-SXM4-80GB", "NVIDIA B200", "Tesla T4"):
         with mesh_of(kind), pytest.raises(js.ParameterError, match=f"Hopper.*{kind}"):
-            lowered(draw, jax.random.key(0), logits(8))
+            lowered(draw, key, logits(8))
 
 
 def test_an_untried_release_of_jax_is_refused(monkeypatch):
