@@ -2,6 +2,7 @@
 
 from jaxsample._processors.allowed_ids import AllowedIds
 from jaxsample._processors.bad_words import BadWords
+from jaxsample._processors.dry import DRY
 from jaxsample._processors.dynamic_temperature import DynamicTemperature
 from jaxsample._processors.epsilon import Epsilon
 from jaxsample._processors.eta import Eta
@@ -11,6 +12,7 @@ from jaxsample._processors.grammar_mask import GrammarMask
 from jaxsample._processors.logit_bias import LogitBias
 from jaxsample._processors.min_tokens import MinTokens
 from jaxsample._processors.mirostat import Mirostat
+from jaxsample._processors.no_repeat_ngram import NoRepeatNGram
 from jaxsample._processors.presence_penalty import PresencePenalty
 from jaxsample._processors.repetition_penalty import RepetitionPenalty
 from jaxsample._processors.thinking_budget import ThinkingBudget
@@ -19,6 +21,7 @@ from jaxsample._processors.typical import Typical
 from jaxsample._processors.xtc import XTC
 
 __all__ = [
+    "DRY",
     "XTC",
     "AllowedIds",
     "BadWords",
@@ -31,6 +34,7 @@ __all__ = [
     "MinP",
     "MinTokens",
     "Mirostat",
+    "NoRepeatNGram",
     "PresencePenalty",
     "RepetitionPenalty",
     "Temperature",

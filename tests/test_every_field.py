@@ -32,7 +32,7 @@ CONFIG = js.SamplerConfig(
     eos_token_ids=[EOS, OTHER_EOS],
     max_model_len=32,
     max_logprobs=2,
-    pin={"all", *FILTER_PINS, "trace_replay"},
+    pin={"all", *FILTER_PINS, "no_repeat_ngram", "dry", "trace_replay"},
     processors=[ban_a],
     thinking=js.ThinkingMarkers([THINK], [END_THINK]),
     watermark=js.WatermarkConfig(key=1),
@@ -41,6 +41,7 @@ CONFIG = js.SamplerConfig(
 GREEDY = {"temperature": 0}
 ENDS_AT_ONCE = {"logit_bias": {EOS: 100}}
 ONLY_SPECIAL = {"allowed_token_ids": [BOS]}
+DRY = GREEDY | {"dry_multiplier": 0.15}
 WORDS = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "<s>": BOS}, "a"))  # Joins with spaces.
 WORDS.add_special_tokens(["<s>"])
 
@@ -97,6 +98,13 @@ CASES = {
     "include_stop_str_in_output": (True, GREEDY | {"stop": "a"}),
     "output_kind": ("DELTA", {}),
     "stream_interval": (4, {}),
+    "no_repeat_ngram_size": (2, GREEDY),
+    "dry_multiplier": (1, GREEDY),
+    "dry_base": (1, DRY),
+    "dry_allowed_length": (5, DRY),
+    "dry_penalty_last_n": (3, DRY),
+    "dry_sequence_breakers": (["a"], DRY),
+    "dry_sequence_breaker_ids": ([[A, A]], DRY),
 }
 ENGINE_ONLY = {
     "skip_clone": True,

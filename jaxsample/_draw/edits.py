@@ -27,6 +27,36 @@ class Operation(enum.IntEnum):
     """An id that is listed `count` times gets `x + multiply(count, amounts[0])`."""
     SCALE = 7
     """A listed id gets `multiply(x, amounts[0] if x > 0 else amounts[1])`."""
+    BAN_REPEATS = 8
+    """An id that would extend a repeat, as `Repeats` defines it, gets -inf."""
+    LOWER_REPEATS = 9
+    """Such an id gets `x - amounts[0] * amounts[1] ** (n - shortest)`, where `n` is its longest repeat.
+
+    `amounts[0]` is positive and `amounts[1]` is at least 1. docs/methods-spec.md defines the power.
+    """
+
+
+@flax.struct.dataclass
+class Repeats:
+    """Which repeats an edit looks for in each row's list.
+
+    An id extends a repeat of length `n` if the `n` ids before one of its places are also the list's last `n`.
+    No repeat is longer than the count of ids after the last breaker, and an id that is a breaker on its own
+    extends none.
+
+    Attributes:
+        window: int32 `[R]`, from 0. Only this many of the list's last ids are read.
+        shortest: int32 `[R]`, from 0. Shorter repeats do not count.
+        breaker_mask: uint32 `[R, words]`. Id `t` is a breaker if bit `t % 32` of word `t // 32` is set.
+        breaker_ids: int32 `[R, n]`: further breakers, as sequences end to end.
+        breaker_remaining: int32 `[R, n]`: how many ids of its sequence follow each, and -1 after the last.
+    """
+
+    window: jax.Array
+    shortest: jax.Array
+    breaker_mask: jax.Array | None = None
+    breaker_ids: jax.Array | None = None
+    breaker_remaining: jax.Array | None = None
 
 
 @flax.struct.dataclass
@@ -38,12 +68,14 @@ class Edit:
         ids: Each row's list.
         used: bool `[R]`: the rows that it applies to.
         amounts: float32 `[R, n]`, flushed, as the operation says; None if it needs none.
+        repeats: What `BAN_REPEATS` and `LOWER_REPEATS` look for.
     """
 
     operation: Operation = flax.struct.field(pytree_node=False)
     ids: IdLists
     used: jax.Array
     amounts: jax.Array | None = None
+    repeats: Repeats | None = None
 
 
 @flax.struct.dataclass

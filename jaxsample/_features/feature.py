@@ -89,6 +89,12 @@ def id_list(values: Iterable[int]) -> np.ndarray:
     return np.fromiter(values, np.int32)
 
 
+def end_to_end(sequences: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
+    """The ids of some sequences in one list, and how many ids of its sequence follow each."""
+    remaining = (left for sequence in sequences for left in reversed(range(len(sequence))))
+    return id_list(token for sequence in sequences for token in sequence), id_list(remaining)
+
+
 def count(value: int) -> np.ndarray:
     """An int32 scalar. No length reaches its maximum, so that stands for anything greater."""
     return np.array(min(value, 2**31 - 1), np.int32)

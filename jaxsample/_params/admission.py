@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection
 from typing import Any
 
+from jaxsample._params.breakers import Breakers, dry_breakers
 from jaxsample._params.config import SamplerConfig, check_config, check_ids
 from jaxsample._params.errors import ParameterError, quote, warn
 from jaxsample._params.frozen import FrozenList
@@ -41,12 +42,14 @@ class Request:
         config: The config that it was checked against.
         eos_token_id: The id that ends the output with no `stop_reason`. None under `ignore_eos`.
         all_stop_token_ids: The ids that `min_tokens` holds back, the EOS ids even under `ignore_eos`.
+        dry_breakers: DRY's sequence breakers, as ids. None if DRY is off.
     """
 
     params: SamplingParams
     config: SamplerConfig
     eos_token_id: int | None
     all_stop_token_ids: frozenset[int]
+    dry_breakers: Breakers | None = None
 
 
 def resolve(
@@ -58,8 +61,9 @@ def resolve(
         params: The request. It is not changed.
         config: The model's and the server's settings.
         prompt_length: If given, the checks that need it are made too.
-        tokenizer: Needed only for `bad_words`: anything with `encode(text, add_special_tokens=False)`. A
-            `tokenizers.Tokenizer`, bare or wrapped, also reveals a `stop` that can never match.
+        tokenizer: For `bad_words`, anything with `encode(text, add_special_tokens=False)`. DRY's string
+            breakers need a `tokenizers.Tokenizer`, bare or wrapped, which also reveals a `stop` that can
+            never match.
     """
     if not isinstance(params, SamplingParams):
         raise ParameterError("params", params, "is not a SamplingParams. For a dict, use its from_request.")
@@ -98,7 +102,8 @@ def _resolve(
 
     params = params._unchecked(**changes)
     eos_token_id = config.eos_token_ids[0] if config.eos_token_ids and not params.ignore_eos else None
-    request = Request(params, config, eos_token_id, all_stop_ids)
+    breakers = dry_breakers(params, tokenizer, config.vocab_size)
+    request = Request(params, config, eos_token_id, all_stop_ids, breakers)
     _check_something_is_left(request)
     warn_of_skipped_stops(params, tokenizer, {eos_token_id, *params.stop_token_ids})
     return request

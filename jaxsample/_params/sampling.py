@@ -348,8 +348,8 @@ class SamplingParams(Validated):
     dry_penalty_last_n: IntField[_CountOrOff] = field(
         "must be an integer from -1. Use -1 to search the whole prompt and output.", default=-1
     )
-    dry_sequence_breakers: Converted[List[Word] | None, Iterable[str]] = field(
-        "must be a list of non-empty strings. Use [] for no breakers.", default=None
+    dry_sequence_breakers: Converted[Annotated[List[Word], Field(max_length=1024)] | None, Iterable[str]] = (
+        field("must be a list of up to 1024 non-empty strings. Use [] for no breakers.", default=None)
     )
     dry_sequence_breaker_ids: IdListsField[_Sequences | None] = field(_SEQUENCES_RULE, default=None)
     top_n_sigma: FloatField[Annotated[Float, Field(ge=-1e6, le=1e6)]] = field(

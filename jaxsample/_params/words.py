@@ -19,10 +19,10 @@ def bad_words_token_ids(params: SamplingParams, tokenizer: Any, vocab_size: int)
     if tokenizer is None:
         rule = "needs a tokenizer. Pass tokenizer=, or give the words as bad_words_token_ids."
         raise ParameterError("bad_words", params.bad_words, rule)
-    encode = functools.partial(_encode, _backend(tokenizer) or tokenizer)
+    tokenizer = find_backend(tokenizer) or tokenizer
     sequences = list(params.bad_words_token_ids or ())
     for word in map(str.lstrip, params.bad_words):
-        for ids in (encode(word), encode(" " + word), *_forms_inside_a_text(encode, word)):
+        for ids in tokenizations(tokenizer, word):
             if not ids:
                 rule = "holds a word that is blank or has no tokens. To ban spaces, use bad_words_token_ids."
                 raise ParameterError("bad_words", params.bad_words, rule)
@@ -36,7 +36,7 @@ def warn_of_skipped_stops(params: SamplingParams, tokenizer: Any, ending_ids: Co
 
     A stop string that ends with one of the `ending_ids` is harmless, since the output ends there anyway.
     """
-    if not (params.stop and params.skip_special_tokens) or (backend := _backend(tokenizer)) is None:
+    if not (params.stop and params.skip_special_tokens) or (backend := find_backend(tokenizer)) is None:
         return
     for stop in params.stop:
         ids = _encode(backend, stop)
@@ -56,6 +56,12 @@ def warn_of_skipped_stops(params: SamplingParams, tokenizer: Any, ending_ids: Co
             )
 
 
+def tokenizations(tokenizer: Any, word: str) -> list[list[int]]:
+    """A word's ids with and without a space before it, at the start of a text and inside one."""
+    encode = functools.partial(_encode, tokenizer)
+    return [encode(word), encode(" " + word), *_forms_inside_a_text(encode, word)]
+
+
 def _forms_inside_a_text(encode: Callable[[str], list[int]], word: str) -> Iterator[list[int]]:
     """The word's ids after other text. Llama 2's tokenizer, for one, puts a space before a text's start."""
     for lead_in in _LEAD_INS:
@@ -66,7 +72,7 @@ def _forms_inside_a_text(encode: Callable[[str], list[int]], word: str) -> Itera
             return
 
 
-def _backend(tokenizer: Any) -> Any:
+def find_backend(tokenizer: Any) -> Any:
     """The `tokenizers.Tokenizer` that is given or wrapped, with no padding or truncation. Else None."""
     for inner in (
         getattr(tokenizer, "backend_tokenizer", None),

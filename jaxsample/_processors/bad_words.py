@@ -10,7 +10,7 @@ from jaxsample._draw.branching import if_any_or_on_gpu
 from jaxsample._draw.edits import Edit, Operation
 from jaxsample._draw.id_lists import IdLists
 from jaxsample._features.context import Context, Values
-from jaxsample._features.feature import Feature, empty_id_list, id_list
+from jaxsample._features.feature import Feature, empty_id_list, end_to_end
 from jaxsample._params.admission import Request
 from jaxsample._params.config import SamplerConfig
 from jaxsample._processors.built_in import EditingProcessor
@@ -39,8 +39,7 @@ class BadWords(EditingProcessor):
     @classmethod
     def of(cls, sequences: Sequence[Sequence[int]]) -> Self:
         """From lists of token ids."""
-        remaining = (left for sequence in sequences for left in reversed(range(len(sequence))))
-        return cls(id_list(token for sequence in sequences for token in sequence), id_list(remaining))
+        return cls(*end_to_end(sequences))
 
     def edits(self, context: Context) -> tuple[Edit, ...]:
         ids, remaining, output = context.lists(self.ids), context.lists(self.remaining), context.output

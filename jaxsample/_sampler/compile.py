@@ -116,7 +116,8 @@ def pin_for(requests: Sequence[Request], config: SamplerConfig) -> SamplerConfig
     )
     for field, like in shapes.items():
         if (limit := FEATURES[field].limit) in limits and field != USER_PROCESSORS.field:
-            longest = max((leaf.shape[-1] for leaf in jax.tree.leaves(like) if leaf.ndim), default=0)
+            id_lists = (leaf for leaf in jax.tree.leaves(like) if leaf.ndim and leaf.dtype == np.int32)
+            longest = max((leaf.shape[-1] for leaf in id_lists), default=0)
             limits[limit] = max(limits[limit], round_up_to_power_of_two(longest))
     counts = [
         config.vocab_size if count == -1 else count or 0

@@ -14,6 +14,7 @@ from jaxsample._features.watermark import WATERMARK
 from jaxsample._params.config import SamplerConfig
 from jaxsample._processors.allowed_ids import ALLOWED_IDS
 from jaxsample._processors.bad_words import BAD_WORDS
+from jaxsample._processors.dry import DRY_PENALTY
 from jaxsample._processors.dynamic_temperature import DYNAMIC_TEMPERATURE
 from jaxsample._processors.epsilon import EPSILON
 from jaxsample._processors.eta import ETA
@@ -21,6 +22,7 @@ from jaxsample._processors.frequency_penalty import FREQUENCY_PENALTY
 from jaxsample._processors.logit_bias import LOGIT_BIAS
 from jaxsample._processors.min_tokens import MIN_TOKENS
 from jaxsample._processors.mirostat import MIROSTAT
+from jaxsample._processors.no_repeat_ngram import NO_REPEAT_NGRAM
 from jaxsample._processors.presence_penalty import PRESENCE_PENALTY
 from jaxsample._processors.repetition_penalty import REPETITION_PENALTY
 from jaxsample._processors.thinking_budget import THINKING_BUDGET
@@ -38,6 +40,8 @@ STAGES: tuple[Feature, ...] = (
     FREQUENCY_PENALTY,
     PRESENCE_PENALTY,
     BAD_WORDS,
+    NO_REPEAT_NGRAM,
+    DRY_PENALTY,
     USER_PROCESSORS,
     THINKING_BUDGET,
 )

@@ -126,6 +126,34 @@ def _methods(salt: int, rows: int, size: int) -> Case:
     return Case("sample", made_up_logits(salt, rows, size), arguments)
 
 
+def _repeats(salt: int, rows: int, size: int) -> Case:
+    """N-gram bans and DRY, after loops and random runs of each row's likeliest ids."""
+    choices: dict[str, list[Any]] = {
+        "temperature": [0, 0.7, 1],
+        "no_repeat_ngram_size": [0, 0, 0, 0, 1, 2, 4, 30],
+        "dry_multiplier": [0, 0.3, 0.8, 2.5],
+        "dry_base": [1, 1.02, 1.75, 1000],
+        "dry_allowed_length": [0, 1, 2, 2, 5],
+        "dry_penalty_last_n": [-1, -1, 9, 40],
+    }
+    columns = {name: _pick(salt, 30 + i, rows, values) for i, (name, values) in enumerate(choices.items())}
+    table, requests, histories = made_up_logits(salt, rows, size), [], []
+    for row, values in enumerate(table):
+        likeliest = np.argsort(-values, kind="stable")[:4]
+        histories.append(
+            likeliest[murmur3(salt, row, np.arange(70) % (3, 7, 70)[row % 3]) % (2 + row % 5 % 3)]
+        )
+        own = {name: column[row] for name, column in columns.items()}
+        breakers = ([], [], [likeliest[2:3]], [likeliest[:2]])[row % 4]
+        requests.append(js.SamplingParams(seed=salt + row, dry_sequence_breaker_ids=breakers, **own))
+    arguments = {
+        "batch": js.compile_params(requests, js.SamplerConfig(vocab_size=size)),
+        "prompt": js.Tokens.from_lists([ids[:20] for ids in histories]),
+        "output": js.Tokens.from_lists([ids[20 : 20 + row % 51] for row, ids in enumerate(histories)]),
+    }
+    return Case("sample", table, arguments)
+
+
 def all_cases(salt: int = 0) -> dict[str, Case]:
     """The cases, by name."""
     single_key = js.WatermarkConfig(0x0123456789ABCDEF, context_width=2)
@@ -155,4 +183,5 @@ def all_cases(salt: int = 0) -> dict[str, Case]:
             salt, js.SamplerConfig(vocab_size=1000), np.float32, ["logit_bias"], uniforms=_uniforms
         ),
         "sample, float32, decoding methods": _methods(salt, 200, 3000),
+        "sample, float32, n-gram bans and DRY": _repeats(salt, 120, 1000),
     }

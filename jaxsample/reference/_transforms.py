@@ -11,6 +11,7 @@ from jaxsample._draw.status import Status
 from jaxsample.reference._arithmetic import Floats, floats, multiply, reciprocal
 from jaxsample.reference._filters import Filters, only, status_of
 from jaxsample.reference._history import History, ends_with, last_start
+from jaxsample.reference._repeats import dry_penalty, longest_repeats
 from jaxsample.reference._settings import method_settings
 
 # The order in which a row is processed, by the request's field.
@@ -22,6 +23,8 @@ STAGES = (
     "frequency_penalty",
     "presence_penalty",
     "bad_words",
+    "no_repeat_ngram_size",
+    "dry_multiplier",
     "logits_processors",
     "thinking_token_budget",
 )
@@ -63,8 +66,20 @@ def _apply(processor: Any, x: Floats, history: History) -> Floats:
         case processors.PresencePenalty(penalty):
             x[np.unique(_real(history.output, x))] -= floats(penalty)
         case processors.BadWords():
-            sequences = np.split(field("ids"), np.flatnonzero(field("remaining") == 0) + 1)[:-1]
+            sequences = _sequences(field("ids"), field("remaining"))
             x[_real([word[-1] for word in sequences if ends_with(history.output, word[:-1])], x)] = -np.inf
+        case processors.NoRepeatNGram():
+            repeats, size = longest_repeats(history.prompt + history.output), int(field("size"))
+            x[_real([token for token, n in repeats.items() if 0 < size <= n + 1], x)] = -np.inf
+        case processors.DRY(multiplier, base):
+            tokens, allowed = history.prompt + history.output, max(int(field("allowed_length")), 0)
+            if (last_n := int(field("last_n"))) >= 0:
+                tokens = tokens[max(len(tokens) - last_n, 0) :]
+            bits = np.unpackbits(field("breaker_mask").astype("<u4").view(np.uint8), bitorder="little")
+            sequences = _sequences(field("breaker_ids"), field("breaker_remaining"))
+            for token, n in longest_repeats(tokens, set(np.flatnonzero(bits)), sequences).items():
+                if n >= allowed and 0 <= token < len(x) and not floats(multiplier) <= 0:
+                    x[token] -= dry_penalty(floats(multiplier), np.maximum(floats(base), 1), n - allowed)
         case processors.ThinkingBudget(markers=markers):
             tokens, marker = history.prompt + history.output, markers.forced_end
             start = last_start(tokens, markers.start)
@@ -99,6 +114,11 @@ def _apply(processor: Any, x: Floats, history: History) -> Floats:
         case _:
             raise TypeError(f"The reference has no rule for {type(processor).__name__}.")
     return x
+
+
+def _sequences(ids: np.ndarray, remaining: np.ndarray) -> list[np.ndarray]:
+    """The sequences that lie end to end in `ids`."""
+    return np.split(ids, np.flatnonzero(remaining == 0) + 1)[:-1]
 
 
 def _real(ids: Sequence[int] | np.ndarray, logits: Floats) -> np.ndarray:

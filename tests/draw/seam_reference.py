@@ -7,6 +7,7 @@ from jaxsample._draw.status import Status
 from jaxsample.reference import _noise
 from jaxsample.reference._arithmetic import floats, log2, multiply
 from jaxsample.reference._filters import only, order, status_of
+from jaxsample.reference._repeats import dry_penalty, longest_repeats
 
 
 def edited(x, edit, r):
@@ -34,6 +35,26 @@ def edited(x, edit, r):
             return np.where(listed, x + multiply(counts.astype(np.float32), amounts[0]), x)
         case Operation.SCALE:
             return np.where(listed, multiply(x, np.where(x > 0, amounts[0], amounts[1])), x)
+        case Operation.BAN_REPEATS | Operation.LOWER_REPEATS:
+            x, is_ban = x.copy(), edit.operation == Operation.BAN_REPEATS
+            for token, excess in excess_lengths(ids.tolist(), edit.repeats, r).items():
+                if excess >= 0 and 0 <= token < len(x):
+                    x[token] = -np.inf if is_ban else x[token] - dry_penalty(*amounts, excess)
+            return x
+
+
+def excess_lengths(ids, repeats, r):
+    """By how much the longest repeat that each id extends exceeds the shortest that counts."""
+    breakers, sequences = set(), []
+    if repeats.breaker_mask is not None:
+        breakers = set(
+            np.flatnonzero(np.unpackbits(repeats.breaker_mask[r].view(np.uint8), bitorder="little"))
+        )
+        sequences = np.split(repeats.breaker_ids[r], np.flatnonzero(repeats.breaker_remaining[r] == 0) + 1)[
+            :-1
+        ]
+    longest = longest_repeats(ids[max(len(ids) - int(repeats.window[r]), 0) :], breakers, sequences)
+    return {token: length - int(repeats.shortest[r]) for token, length in longest.items()}
 
 
 def rows_of(inputs, r):

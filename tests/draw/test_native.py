@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxsample._draw import native
-from jaxsample._draw.edits import Edit, EditedLogits, Operation
+from jaxsample._draw.edits import Edit, EditedLogits, Operation, Repeats
 from jaxsample._draw.filters import Filters
 from jaxsample._draw.id_lists import IdLists, Segment
 from jaxsample._draw.seam import DrawInputs, Randomness, RankingQuery
@@ -38,6 +38,18 @@ def random_mask(rng, size):
     return mask
 
 
+def random_repeats(rng, likeliest, size):
+    repeats = Repeats(ints(rng.choice([0, 3, 50, INT_MAX], ROWS)), ints(rng.choice([0, 1, 2, INT_MAX], ROWS)))
+    if rng.random() < 0.3:
+        return repeats
+    words = rng.integers(2**32, size=(3, ROWS, rng.integers(1, size // 32 + 3)), dtype=np.uint32)
+    return repeats.replace(
+        breaker_mask=np.bitwise_and.reduce(words),
+        breaker_ids=ints(rng.choice(likeliest, 6, axis=1)),
+        breaker_remaining=ints([[1, 0, 2, 1, 0, -1]] * ROWS),
+    )
+
+
 def random_edit(rng, operation, values, size):
     """Its lists have repeats, padding, and the likeliest tokens, whose change shows."""
     capacity, is_distinct = rng.choice([1, 5, 200]), operation == Operation.ADD_EACH
@@ -55,6 +67,9 @@ def random_edit(rng, operation, values, size):
     amounts = rng.choice(choices, (ROWS, capacity if is_distinct else 2), p=[0.3, 0.3, 0.3, 0.05, 0.05])
     ids = IdLists(tuple(segment() for _ in range(1 if is_distinct else rng.integers(1, 4))))
     used = rng.random(ROWS) < (0.1 if operation in (Operation.KEEP_ONLY, Operation.FORCE) else 0.5)
+    if operation in (Operation.BAN_REPEATS, Operation.LOWER_REPEATS):
+        amounts = np.stack([rng.choice([0.8, 3e38], ROWS), rng.choice([1, 1.75, 3e38], ROWS)], axis=1)
+        return Edit(operation, ids, used, amounts.astype(np.float32), random_repeats(rng, likeliest, size))
     return Edit(operation, ids, used, amounts.astype(np.float32) if operation >= Operation.FORCE else None)
 
 

@@ -13,6 +13,7 @@ PROMPT = js.Tokens(np.int32([1, -1]), np.int32(1))
 OUTPUT = js.Tokens(np.int32([0, 3, 0, -1]), np.int32(3))
 
 CASES = [
+    (processors.DRY.of(0.5, allowed_length=1), [2, -1, 2, -0.5, 1]),
     (processors.AllowedIds([1, 2, -1]), [-INF, -1, 2, -INF, -INF]),
     (processors.BadWords.of([[1], [3, 0, 2], [3, 4], [1, 0, 3, 0, 3]]), [2, -INF, -INF, 0, 1]),
     (processors.DynamicTemperature(1.5, 0.5, exponent=0), [1, -0.5, 1, 0, 0.5]),
@@ -23,6 +24,7 @@ CASES = [
     (processors.LogitBias([3, 0, -1], [0.5, -INF, 9]), [-INF, -1, 2, 0.5, 1]),
     (processors.MinP(0.3), [2, -INF, 2, -INF, 1]),
     (processors.MinTokens(4, [2, -1]), [2, -1, -INF, 0, 1]),
+    (processors.NoRepeatNGram(2), [2, -1, 2, -INF, 1]),
     (processors.PresencePenalty(0.5), [1.5, -1, 2, -0.5, 1]),
     (processors.RepetitionPenalty(2), [1, -2, 2, 0, 1]),
     (processors.Temperature(0.5), [4, -2, 4, 0, 2]),

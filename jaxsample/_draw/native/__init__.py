@@ -94,6 +94,9 @@ def _input_items(inputs: DrawInputs) -> list[Any]:
     for edit in logits.edits:
         items += [edit.operation, edit.used, edit.amounts, len(edit.ids.segments)]
         items += itertools.chain(*edit.ids.segments)
+        if (repeats := edit.repeats) is not None:
+            items += [repeats.window, repeats.shortest]
+            items += [repeats.breaker_mask, repeats.breaker_ids, repeats.breaker_remaining]
     items += [inputs.status, inputs.forced, inputs.wants_surprise]
     items += [filters.is_random, filters.temperature, filters.scale]
     items += [filters.max_depth, filters.top_k, filters.top_p]

@@ -1,7 +1,9 @@
 // The arrays of one call. seam.py describes each of them. An absent array is a null pointer.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 namespace jaxsample {
@@ -20,6 +22,8 @@ enum class Operation : uint8_t {
   kAddEach,
   kAddPerOccurrence,
   kScale,
+  kBanRepeats,
+  kLowerRepeats,
 };
 
 // An array of two axes.
@@ -37,6 +41,21 @@ struct Segment {
   Matrix<const int32_t> table;
   const int32_t* index = nullptr;
   const int32_t* length = nullptr;
+
+  // A row's ids, as their start and their end.
+  std::pair<const int32_t*, const int32_t*> Of(int64_t r) const {
+    if (table.rows == 0) return {};
+    const int32_t* ids = table[std::clamp<int64_t>(index[r], 0, table.rows - 1)];
+    return {ids, ids + std::clamp<int64_t>(length[r], 0, table.columns)};
+  }
+};
+
+struct Repeats {
+  const int32_t* window = nullptr;
+  const int32_t* shortest = nullptr;
+  Matrix<const uint32_t> breaker_mask;
+  Matrix<const int32_t> breaker_ids;
+  Matrix<const int32_t> breaker_remaining;
 };
 
 struct Edit {
@@ -44,6 +63,11 @@ struct Edit {
   const bool* used = nullptr;
   Matrix<const float> amounts;
   std::vector<Segment> segments;
+  Repeats repeats;
+
+  bool HasRepeats() const {
+    return operation == Operation::kBanRepeats || operation == Operation::kLowerRepeats;
+  }
 };
 
 struct Logits {

@@ -1,6 +1,7 @@
 // The operations of edits.py. Each costs in proportion to the length of the row's own list.
 #pragma once
 
+#include "repeats.h"
 #include "row.h"
 
 namespace jaxsample::JAXSAMPLE_LEVEL {
@@ -19,27 +20,34 @@ class Editor {
   struct Listed {
     int32_t id;
     int32_t place;  // Of its first occurrence in its segment.
-    int32_t count;
-    float logit;  // Before the edit.
+    int32_t count;  // Of its occurrences, or of the ids in the longest repeat that it extends.
+    float logit;    // Before the edit.
   };
 
-  // Fills `listed_` with the distinct ids of a row's list.
+  // An id's entry in `listed_`, which is added if need be.
+  Listed& Entry(int32_t id, int32_t place, Row& row) {
+    if (const uint32_t entry = entries_[id]; entry < listed_.size() && listed_[entry].id == id) {
+      return listed_[entry];
+    }
+    entries_[id] = listed_.size();
+    return listed_.emplace_back(Listed{id, place, 0, row.At(id)});
+  }
+
+  // Fills `listed_` with the distinct ids of a row's list, or with those that extend a repeat.
   void List(const Edit& edit, int64_t r, Row& row) {
     listed_.clear();
     if (entries_.size() < static_cast<size_t>(row.size())) entries_.resize(row.size());
+    if (edit.HasRepeats()) {
+      return repeats_.ForEach(edit, r, [&](int32_t id, int32_t length) {
+        if (!row.Has(id)) return;
+        Listed& listed = Entry(id, 0, row);
+        listed.count = std::max(listed.count, length);
+      });
+    }
     for (const Segment& segment : edit.segments) {
-      if (segment.table.rows == 0) continue;
-      const int32_t* ids = segment.table[std::clamp<int64_t>(segment.index[r], 0, segment.table.rows - 1)];
-      const int64_t length = std::min<int64_t>(segment.length[r], segment.table.columns);
-      for (int32_t place = 0; place < length; ++place) {
-        const int32_t id = ids[place];
-        if (!row.Has(id)) continue;
-        if (const uint32_t entry = entries_[id]; entry < listed_.size() && listed_[entry].id == id) {
-          ++listed_[entry].count;
-        } else {
-          entries_[id] = listed_.size();
-          listed_.push_back({id, place, 1, row.At(id)});
-        }
+      const auto [start, end] = segment.Of(r);
+      for (const int32_t* id = start; id != end; ++id) {
+        if (row.Has(*id)) ++Entry(*id, static_cast<int32_t>(id - start), row).count;
       }
     }
   }
@@ -69,6 +77,7 @@ class Editor {
     const auto unchanged = [](const Listed& x) { return x.logit; };
     switch (edit.operation) {
       case Operation::kBan:
+      case Operation::kBanRepeats:
         return SetListed(row, banned);
       case Operation::kBanUnlessLast:
         SetListed(row, banned);
@@ -90,9 +99,14 @@ class Editor {
       case Operation::kScale:
         return SetListed(
             row, [&](const Listed& x) { return FlushedProduct(x.logit, amount(x.logit > 0 ? 0 : 1)); });
+      case Operation::kLowerRepeats:
+        return SetListed(row, [&](const Listed& x) {
+          return x.logit - RepeatPenalty(amount(0), amount(1), x.count - edit.repeats.shortest[r]);
+        });
     }
   }
 
+  RepeatFinder repeats_;
   std::vector<Listed> listed_;
   // Each id's place in `listed_`. It is never cleared: a place counts only if that entry has the id.
   std::vector<uint32_t> entries_;

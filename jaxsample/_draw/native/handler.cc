@@ -152,6 +152,14 @@ void ReadLogits(Reader& reader, Call& call) {
       reader.ReadTable(segment.table);
       reader.ReadEach(segment.index, segment.length);
     }
+    if (edit.HasRepeats()) {
+      Repeats& repeats = edit.repeats;
+      reader.ReadEach(repeats.window, repeats.shortest);
+      reader.Read(repeats.breaker_mask);
+      reader.Read(repeats.breaker_ids);
+      reader.Read(repeats.breaker_remaining);
+      reader.Require(repeats.breaker_ids.columns == repeats.breaker_remaining.columns);
+    }
   }
 }
 

@@ -11,6 +11,7 @@ from jaxsample._draw.branching import if_any_or_on_gpu
 from jaxsample._draw.edits import Edit, EditedLogits, Operation
 from jaxsample._draw.masks import unpack_mask
 from jaxsample._draw.shard import Shard
+from jaxsample._draw.xla.repeats import find_repeats, repeat_penalty
 
 
 def apply_edits(edited: EditedLogits, shard: Shard) -> jax.Array:
@@ -26,7 +27,7 @@ def apply_edits(edited: EditedLogits, shard: Shard) -> jax.Array:
 
 
 def _apply(edit: Edit, logits: jax.Array, shard: Shard) -> jax.Array:
-    ids = edit.ids.scattered()
+    ids, excess = (edit.ids.scattered(), None) if edit.repeats is None else find_repeats(edit)
     is_edited = edit.used[:, None] & shard.owns(ids)
     # A column past the end is read as 0, and is never written.
     places = jnp.arange(len(logits))[:, None], jnp.where(is_edited, ids - shard.start, shard.width)
@@ -42,7 +43,7 @@ def _apply(edit: Edit, logits: jax.Array, shard: Shard) -> jax.Array:
     used, banned = edit.used[:, None], np.float32(-np.inf)
     amounts = jnp.zeros(()) if edit.amounts is None else edit.amounts
     match edit.operation:
-        case Operation.BAN:
+        case Operation.BAN | Operation.BAN_REPEATS:
             return write(logits, banned)
         case Operation.BAN_UNLESS_LAST:
             logits = write(logits, banned)
@@ -62,6 +63,13 @@ def _apply(edit: Edit, logits: jax.Array, shard: Shard) -> jax.Array:
             return write(counters, flush(old + multiply(read(counters), amounts)))
         case Operation.SCALE:
             return write(logits, scale(old, jnp.where(old > 0, amounts[:, :1], amounts[:, 1:])))
+        case Operation.LOWER_REPEATS:
+            assert excess is not None
+            longest = write(logits, np.float32(0))  # As above, the logits serve as the scratch space.
+            longest = longest.at[places].max(
+                excess.astype(jnp.float32), mode="drop", wrap_negative_indices=False
+            )
+            return write(longest, flush(old - repeat_penalty(amounts, read(longest).astype(jnp.int32))))
 
 
 def scale(logits: jax.Array, factors: jax.Array) -> jax.Array:
