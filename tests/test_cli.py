@@ -13,6 +13,7 @@ from jaxsample._cli import flags
 from jaxsample._cli import run as cli
 from tests.generation.test_prompts import with_bos
 from tests.generation.toy import speller
+from tests.params.methods import METHODS
 
 MODEL = speller()
 
@@ -235,3 +236,29 @@ def test_a_prompt_has_one_bos(run, monkeypatch, argv):
 def test_stored_parameters_are_read_whole(max_tokens):
     params = js.SamplingParams(max_tokens=max_tokens, seed=1)
     assert flags.request(flags.parse(["hi", "--params", params.to_json()]).params) == params
+
+
+def test_each_method_has_flags_under_its_own_names_and_those_of_llama_cpp():
+    def request(*argv):
+        return flags.request(flags.parse(["hi", *argv]).params)
+
+    numbers = {name: value for name, value in METHODS.items() if "breaker" not in name}
+    argv = [text for name, value in numbers.items() for text in (f"--{name.replace('_', '-')}", str(value))]
+    assert request(*argv) == js.SamplingParams(max_tokens=256, **numbers)
+    assert request("--typical", "0.5", "--mirostat-lr", "0.3", "--top-nsigma", "-1") == js.SamplingParams(
+        max_tokens=256, typical_p=0.5, mirostat_eta=0.3, top_n_sigma=-1
+    )
+    breaker = "--dry-sequence-breaker"
+    assert request(breaker, r"\n", breaker, "*").dry_sequence_breakers == ["\n", "*"]
+    assert request(breaker, "none").dry_sequence_breakers == []
+
+    saved = json.dumps({"typical": 0.2, "options": {"num_predict": 9, "top_k": 3}})
+    assert request("--params", saved) == js.SamplingParams(max_tokens=9, top_k=3, typical_p=0.2)
+    overridden = request("--params", saved, "--max-tokens", "4", "--top-k", "5", "--typical-p", "0.6")
+    assert overridden == js.SamplingParams(max_tokens=4, top_k=5, typical_p=0.6)
+
+
+def test_dry_takes_its_default_breakers_from_the_models_tokenizer(run):
+    argv = "hi", "--temperature", "0", "--max-tokens", "20"
+    plain, penalised = run(*argv), run(*argv, "--dry-multiplier", "50", "--dry-allowed-length", "0")
+    assert plain[0] == penalised[0] == 0 and plain[1] != penalised[1]

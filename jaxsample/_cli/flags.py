@@ -13,12 +13,32 @@ from jaxsample._params.errors import ParameterError
 from jaxsample._params.internal import parse_field, parse_fields
 from jaxsample._params.json_text import parse_json
 from jaxsample._params.sampling import SamplingParams
+from jaxsample._params.spellings import RENAMED, without_fields
 from jaxsample._text.one_line import one_line
 from jaxsample.demo.loading import DEFAULT_MODEL
 
 _MAX_TOKENS = 256
 _MAX_INPUT_BYTES = 2**24
 _FIELD_FLAGS = ("temperature", "top_k", "top_p", "min_p", "seed", "max_tokens", "n", "stop", "logprobs")
+# For each of the methods' numbers: its placeholder, and what it does.
+_METHOD_FLAGS = {
+    "no_repeat_ngram_size": ("N", "never repeat N tokens in a row"),
+    "dry_multiplier": ("X", "DRY: penalise a token that extends a repeat, by this much at first"),
+    "dry_base": ("X", "DRY: the penalty's growth with each repeated token"),
+    "dry_allowed_length": ("N", "DRY: the shortest repeat that counts"),
+    "dry_penalty_last_n": ("N", "DRY: how many of the last tokens to search"),
+    "top_n_sigma": ("X", "keep logits within X standard deviations of the greatest"),
+    "dynatemp_range": ("X", "move the temperature by up to X, with the entropy"),
+    "dynatemp_exponent": ("X", "the power to which that entropy is raised"),
+    "typical_p": ("P", "keep the most typical tokens with this share of the mass"),
+    "epsilon_cutoff": ("P", "keep tokens at least this probable"),
+    "eta_cutoff": ("P", "the same, with a cutoff that falls as the entropy rises"),
+    "xtc_probability": ("P", "XTC: the chance of excluding the top choices at a step"),
+    "xtc_threshold": ("P", "XTC: the probability from which a token is a top choice"),
+    "mirostat": ("2", "hold the mean surprise steady, with Mirostat 2"),
+    "mirostat_tau": ("X", "mirostat: the surprise to aim for, in bits"),
+    "mirostat_eta": ("X", "mirostat: the rate of correction"),
+}
 
 
 class UsageError(Exception):
@@ -53,6 +73,21 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--model-defaults", action="store_true", help="fill unset fields from generation_config.json")
     add("--config", metavar="JSON", help="changes to the model's SamplerConfig, as JSON or @FILE")
 
+    add = parser.add_argument_group("methods of transformers and llama.cpp").add_argument
+    for name, (metavar, effect) in _METHOD_FLAGS.items():
+        default = getattr(SamplingParams(), name)
+        keys = [name, *(key for key, field in RENAMED.items() if field == name)]
+        spellings = (f"--{key.replace('_', '-')}" for key in keys)
+        add(*spellings, type=type(default), metavar=metavar, help=f"{effect} ({default:g})")
+    add(
+        "--dry-sequence-breaker",
+        dest="dry_sequence_breakers",
+        action="append",
+        type=lambda text: text.replace(r"\n", "\n").replace(r"\t", "\t"),
+        metavar="TEXT",
+        help=r'DRY: a text that ends a repeat, or "none"; may be repeated (\n, :, " and *)',
+    )
+
     add = parser.add_argument_group("other ways to decode").add_argument
     add("--drafts", type=int, default=0, metavar="K", help="draft K tokens a step by prompt lookup")
     add("--beam-width", type=int, metavar="W", help="search with W beams instead of sampling")
@@ -69,10 +104,11 @@ def parse(argv: list[str]) -> argparse.Namespace:
         parser.error('give a prompt, such as "Why is the sky blue?"')
 
     flags.params, flags.config = _document("params", flags.params), _document("config", flags.config)
-    if flags.max_tokens is not None:
-        flags.params.pop("max_completion_tokens", None)
-    given = {name: getattr(flags, name) for name in (*_FIELD_FLAGS, "beam_width")}
-    flags.params |= {name: value for name, value in given.items() if value is not None}
+    if flags.dry_sequence_breakers == ["none"]:
+        flags.dry_sequence_breakers = []
+    names = (*_FIELD_FLAGS, *_METHOD_FLAGS, "dry_sequence_breakers", "beam_width")
+    given = {name: value for name in names if (value := getattr(flags, name)) is not None}
+    flags.params = without_fields(flags.params, given) | given
     if "beam_width" in flags.params and (flags.drafts or flags.model_defaults):
         parser.error("a beam search takes neither --drafts nor --model-defaults")
     if "version" in flags.params and "beam_width" in flags.params:
@@ -91,7 +127,8 @@ def request(
     """The request that `params` describes: a search, stored parameters or the body of an API request."""
     if "version" in fields:
         return SamplingParams.from_json(fields)
-    fields = {"max_tokens": _MAX_TOKENS} | fields
+    if without_fields(fields, ["max_tokens"]) == fields:
+        fields = {"max_tokens": _MAX_TOKENS} | fields
     if "beam_width" in fields:
         return BeamSearchParams(**parse_fields(BeamSearchParams, fields, strict=False))
     return SamplingParams.from_request(fields, generation_config=generation_config)

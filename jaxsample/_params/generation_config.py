@@ -17,16 +17,16 @@ if TYPE_CHECKING:
 _Params = TypeVar("_Params", bound="SamplingParams")
 
 # The keys that give a field its default.
-_DEFAULTS = {
-    "temperature": "temperature",
-    "top_p": "top_p",
-    "top_k": "top_k",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-    "presence_penalty": "presence_penalty",
-    "frequency_penalty": "frequency_penalty",
-    "max_new_tokens": "max_tokens",
+_DEFAULTS = {"max_new_tokens": "max_tokens"} | {
+    name: name
+    for name in """
+    temperature top_p top_k min_p repetition_penalty presence_penalty frequency_penalty no_repeat_ngram_size
+    dry_multiplier dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers
+    dry_sequence_breaker_ids top_n_sigma dynatemp_range dynatemp_exponent typical_p epsilon_cutoff eta_cutoff
+    xtc_probability xtc_threshold mirostat mirostat_tau mirostat_eta
+    """.split()  # noqa: SIM905
 }
+_BREAKERS = {"dry_sequence_breakers", "dry_sequence_breaker_ids"}
 
 # Keys about the model's special ids, the cache, the results' layout, and speed-ups that change no token.
 _PASSED_OVER = frozenset(
@@ -73,11 +73,16 @@ def with_model_defaults(
     if not _OwnKeys._parse("do_sample", config.get("do_sample", True), strict=False):
         config["temperature"] = 0
     defaults = {_DEFAULTS[key]: _default(cls, key, config[key]) for key in config if key in _DEFAULTS}
+    if is_one_of((defaults | dict(fields)).get("temperature"), [0]):  # It is refused there, not reset.
+        defaults.pop("dynatemp_range", None)
+    if fields.keys() & _BREAKERS:  # Either field replaces all the default breakers.
+        defaults = {name: value for name, value in defaults.items() if name not in _BREAKERS}
     try:
         params = cls(**{**fallback, **defaults, **fields})
     except ParameterError as error:
-        # These two rules span fields, and would otherwise blame a value that the request never set.
-        name = {"n": "temperature", "min_tokens": "max_tokens"}.get(error.parameter)
+        # These rules span fields, and would otherwise blame a value that the request never set.
+        causes = {"n": "temperature", "dynatemp_range": "temperature", "min_tokens": "max_tokens"}
+        name = causes.get(error.parameter)
         if name in defaults and name not in fields and f"{name}=" in error.rule:
             rule = f"{error.rule} That {name} comes from the model's generation_config."
             raise ParameterError(error.parameter, fields[error.parameter], rule) from None

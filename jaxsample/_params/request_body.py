@@ -1,12 +1,13 @@
-"""From the body of an OpenAI- or vLLM-style request to `SamplingParams`."""
+"""From the body of a request to an LLM server to `SamplingParams`."""
 
 import contextlib
 import functools
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from jaxsample._params import request_constraint
-from jaxsample._params.errors import ParameterError, blame
+from jaxsample._params import request_constraint, spellings
+from jaxsample._params.errors import ParameterError, blame, quote
 from jaxsample._params.generation_config import with_model_defaults
 from jaxsample._params.json_text import JsonObject, parse_json
 from jaxsample._params.other_samplers import is_one_of
@@ -19,45 +20,44 @@ if TYPE_CHECKING:
 _Params = TypeVar("_Params", bound="SamplingParams")
 
 _MAX_BIAS = 100.0
-_RENAMED = {
-    "max_output_tokens": "max_tokens",
-    "max_completion_tokens": "max_tokens",
-    "vllm_xargs": "extra_args",
-}
 _TRANSLATED = ("logprobs", "top_logprobs", "include", "echo", *request_constraint.KEYS)
 
 
 def read(cls: type[_Params], body: JsonObject, generation_config: JsonObject | None) -> _Params:
     """The parameters that a request asks for, on top of the model's defaults."""
     document = parse_json(body, functools.partial(ParameterError, "body", ...))
-    given = {key: value for key, value in document.items() if value is not None}
-    if is_one_of(given.get("stop"), [""]):  # What a form sends for an empty box.
-        del given["stop"]
-    check_keys(given, {*cls._fields, *_RENAMED, *_TRANSLATED})
+    given = spellings.given_keys(document)
+    check_keys(given, {*cls._fields, *spellings.KEYS, *_TRANSLATED})
     is_chat = "messages" in given or "input" in given
 
     direct = {key: value for key, value in given.items() if key in cls._fields and key not in _TRANSLATED}
-    fields = cls._parse_all(clamp_biases(direct), strict=False)
-    sent_as = {name: key for key, name in _RENAMED.items() if key in given}
+    fields = cls._parse_all(_with_bans(clamp_biases(direct)), strict=False)
+    sent_as = {name: key for key, name in spellings.RENAMED.items() if key in given}
     for name, key in sent_as.items():
         with blame(key, given[key]):
-            fields[name] = cls._parse(name, given[key], strict=False)
+            value = cls._parse(name, spellings.renamed_value(key, given[key]), strict=False)
+        if name not in ("max_tokens", "extra_args") and fields.get(name, value) != value:
+            raise ParameterError(key, given[key], f"contradicts {name}={quote(given[name])}. Keep one.")
+        fields[name] = value
+    fields |= spellings.implied_fields(given)
     fields["structured_outputs"] = cls._parse(
         "structured_outputs", request_constraint.read(given), strict=False
     )
 
-    key, count = _logprobs(cls, given)
+    key, count = ("n_probs", fields.pop("logprobs")) if "n_probs" in given else _logprobs(cls, given)
     if not fields.get("logprob_token_ids"):  # Listed ids take the place of the likeliest.
         fields["logprobs"], sent_as["logprobs"] = count, key
     if is_one_of(given.get("echo"), [True]) and not is_chat and "prompt_logprobs" not in fields:
         fields["prompt_logprobs"], sent_as["prompt_logprobs"] = count, key
 
     try:
-        return with_model_defaults(cls, fields, generation_config, unlimited=is_chat)._sent_as(sent_as)
+        params = with_model_defaults(cls, fields, generation_config, unlimited=is_chat)._sent_as(sent_as)
     except ParameterError as error:
         if (key := sent_as.get(error.parameter, "")) in given:
             raise ParameterError(key, given[key], error.rule) from None
         raise
+    spellings.check_penalty_scope(given, params)
+    return params
 
 
 def clamp_biases(fields: dict[str, Any]) -> dict[str, Any]:
@@ -65,6 +65,13 @@ def clamp_biases(fields: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(fields.get("logit_bias"), Mapping):
         return fields
     return {**fields, "logit_bias": {token: _clamp(bias) for token, bias in fields["logit_bias"].items()}}
+
+
+def _with_bans(fields: dict[str, Any]) -> dict[str, Any]:
+    """In llama.cpp, a bias of `false` bans its token."""
+    if not isinstance(biases := fields.get("logit_bias"), Mapping):
+        return fields
+    return {**fields, "logit_bias": {token: -math.inf if x is False else x for token, x in biases.items()}}
 
 
 def _clamp(bias: Any) -> Any:

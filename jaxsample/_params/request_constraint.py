@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxsample._params import tool_calls
 from jaxsample._params.errors import ParameterError, blame, warn
+from jaxsample._params.other_samplers import is_one_of
 from jaxsample._params.structured import StructuredOutputsParams
 
 _GUIDED = {
@@ -14,8 +15,11 @@ _GUIDED = {
     "guided_grammar": "grammar",
     "guided_whitespace_pattern": "whitespace_pattern",
     "structural_tag": "structural_tag",
+    # llama.cpp
+    "grammar": "grammar",
+    "json_schema": "json",
 }
-_FORMAT_KEYS = ("response_format", "text")  # The second is the Responses API's.
+_FORMAT_KEYS = ("response_format", "text", "format")  # The second is the Responses API's, the third Ollama's.
 _FLAGS = ("disable_any_whitespace", "disable_additional_properties")
 _OPTIONS = {*_FLAGS, "whitespace_pattern"}
 KEYS = ("structured_outputs", *_GUIDED, *_FORMAT_KEYS, *tool_calls.KEYS)
@@ -67,6 +71,10 @@ def _spellings(given: Mapping[str, Any]) -> list[tuple[str, str, Any]]:
 
 
 def _format(key: str, given: Any) -> dict[str, Any]:
+    if key == "format":
+        if not (isinstance(given, Mapping) or is_one_of(given, ["json"])):
+            raise ParameterError(key, given, 'must be "json" or a JSON schema. Leave it out for free text.')
+        return {"json": given} if isinstance(given, Mapping) else {"json_object": True}
     value = (given.get("format") or {}) if key == "text" and isinstance(given, Mapping) else given
     match value:
         case {"type": "text"}:

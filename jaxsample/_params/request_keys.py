@@ -1,5 +1,6 @@
 """Which keys a request body may have."""
 
+import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -7,7 +8,8 @@ from jaxsample._params.errors import ParameterError
 from jaxsample._params.other_samplers import NEUTRAL, TUNING, is_one_of
 from jaxsample._params.validated import suggestion
 
-# Keys about the prompt, the transport, the response's layout or the server.
+# Keys about the prompt, the transport, the response's layout or the server: OpenAI's and vLLM's, then
+# llama.cpp's, then Ollama's.
 _PASSED_OVER = frozenset(
     """
     access_programs add_generation_prompt add_special_tokens audio background background_options cache_prompt
@@ -20,6 +22,13 @@ _PASSED_OVER = frozenset(
     return_tokens_as_token_ids return_weight_versions safety_identifier service_tier session_id
     storage_routing store stream stream_options suffix truncate_prompt_tokens truncation truncation_side user
     verbosity web_search_options
+
+    backend_sampling chat_format id_slot lora n_cache_reuse n_discard n_keep parse_tool_calls reasoning_format
+    response_fields return_progress return_tokens speculative.n_max speculative.n_min speculative.p_min
+    thinking_forced_open timings_per_token verbose
+
+    context f16_kv images keep_alive low_vram main_gpu num_batch num_ctx num_gpu num_keep num_thread numa raw
+    runner shift system template think truncate use_mlock use_mmap vocab_only
     """.split()  # noqa: SIM905
 )
 
@@ -30,7 +39,7 @@ _ONLY_NEUTRAL: dict[str, tuple[tuple[object, ...], str]] = {
     "use_beam_search": ((False,), _FOR_BEAM_SEARCH),
     "length_penalty": (NEUTRAL["length_penalty"], _FOR_BEAM_SEARCH),
     "num_beams": (NEUTRAL["num_beams"], _FOR_BEAM_SEARCH),
-    "repeat_penalty": (NEUTRAL["repeat_penalty"], "is called repetition_penalty here. Rename it."),
+    "samplers": ((), "sets the order of the stages, which is fixed here. Remove it."),
     "do_sample": ((True,), "asks for greedy decoding. Use a temperature of 0 instead."),
     "logits_processors": (
         ([], ()),
@@ -51,8 +60,8 @@ def check_keys(given: Mapping[str, Any], understood: Collection[str]) -> None:
         elif key in understood or key in _PASSED_OVER or key in TUNING:
             continue
         elif key not in NEUTRAL:
-            way_out = suggestion(key, {*understood, *_PASSED_OVER})
+            way_out = suggestion(str(key), {*understood, *_PASSED_OVER})
             raise ParameterError(key, ..., f"is not a known request key. {way_out}")
         elif not is_one_of(value, NEUTRAL[key]):
-            rule = f"asks for a method that is not offered. Remove it, or set it to {NEUTRAL[key][0]}."
-            raise ParameterError(key, value, rule)
+            or_else = f", or set it to {json.dumps(NEUTRAL[key][0])}" if NEUTRAL[key] else ""
+            raise ParameterError(key, value, f"asks for something that is not offered. Remove it{or_else}.")

@@ -403,7 +403,7 @@ class SamplingParams(Validated):
 
     @classmethod
     def from_request(cls, body: JsonObject, *, generation_config: JsonObject | None = None) -> Self:
-        """Reads an OpenAI- or vLLM-style chat or completion request.
+        """Reads a chat or completion request in the style of OpenAI, vLLM, llama.cpp or Ollama.
 
         Keys that do not concern sampling, such as `model`, are passed over, and unknown ones refused.
         A null is unset. A chat request, one with `messages` or the Responses API's `input`, has no token

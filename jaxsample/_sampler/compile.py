@@ -33,7 +33,7 @@ def compile_params(
         params: A request for each row of the logits, or None for a padding row.
         config: The model's and the server's settings.
         key: The source of unseeded requests' noise: one key, which is folded with each row's index, or `[B]`.
-        tokenizer: Needed only for `bad_words`.
+        tokenizer: Needed only for `bad_words` and for DRY's string breakers.
 
     Examples:
         >>> requests = [SamplingParams(temperature=0.5, seed=7), SamplingParams(temperature=0), None]

@@ -112,7 +112,7 @@ def admit(
         prompt_ids: Its prompt.
         output_ids: What it has generated already, if it is resumed. If that ends it, the slot is finished.
         key: An unseeded request's key, such as an earlier `slot_key`. By default it comes from the state's.
-        tokenizer: Needed only for `bad_words`.
+        tokenizer: Needed only for `bad_words` and for DRY's string breakers.
         processor_state: An earlier `slot_processor_state`. A stateful processor needs it to resume.
     """
     index, config = checked_slot(state, slot), state.batch.config

@@ -47,7 +47,7 @@ def explain(
         prompt_ids: The prompt.
         output_ids: The tokens generated so far. Their count is the position.
         key: For an unseeded request, as `compile_params` takes it for one row. A key `[1]` is used as it is.
-        tokenizer: For the tokens' text, and for `bad_words`.
+        tokenizer: For the tokens' text, for `bad_words`, and for DRY's string breakers.
         grammar_mask: This row's packed mask, int32 `[ceil(V / 32)]`.
         top: How many of the likeliest tokens to show after each stage. The winner, the runner-up and the
             likeliest token that each stage cuts are shown too.

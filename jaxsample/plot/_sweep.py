@@ -89,7 +89,7 @@ def sweep(
         config: As for `explain`.
         prompt_ids: As for `explain`.
         output_ids: As for `explain`.
-        tokenizer: Needed only for `bad_words`.
+        tokenizer: Needed only for `bad_words` and for DRY's string breakers.
         grammar_mask: As for `explain`.
 
     Returns:

@@ -8,6 +8,7 @@ from jaxsample._params.config import SamplerConfig
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.generation_config import eos_token_ids
 from jaxsample._params.sampling import SamplingParams
+from tests.params.methods import METHODS
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -58,6 +59,11 @@ def test_eos_ids_may_be_a_list_a_bare_id_or_null(value, ids):
         ({"suppress_tokens": [5]}, {"trace_decode_token_ids": [5]}, {}),
         ({"bad_words_ids": [[3, 4], [2]], "eos_token_id": 2}, {}, {"bad_words_token_ids": [[3, 4]]}),
         ({"stop_strings": "END"}, {"stop": "x"}, {"stop": ["x", "END"]}),
+        (METHODS, {}, METHODS),
+        ({"typical_p": 0.9, "no_repeat_ngram_size": 3}, {"no_repeat_ngram_size": 0}, {"typical_p": 0.9}),
+        ({"dynatemp_range": 0.5, "eta_cutoff": 0.1}, {"temperature": 0}, {}),
+        ({"dynatemp_range": 0.5, "do_sample": False}, {}, {"temperature": 0}),
+        ({"dry_sequence_breakers": ["a"]}, {"dry_sequence_breaker_ids": []}, {}),
         ({"min_new_tokens": 3}, {}, {"min_tokens": 3}),
         ({"min_new_tokens": 3}, {"min_tokens": 0}, {}),
         ({"min_new_tokens": 30}, {"max_tokens": 4}, {"min_tokens": 4}),
@@ -85,7 +91,7 @@ def test_the_keys_of_a_model_take_effect(model, given, fields):
     ("key", "value"),
     {
         "begin_suppress_tokens": [5], "forced_bos_token_id": 0, "forced_eos_token_id": 2, "max_length": 4096,
-        "min_length": 5, "no_repeat_ngram_size": 3, "typical_p": 0.9, "top_h": 0.4, "eta_cutoff": 0.001,
+        "min_length": 5, "encoder_no_repeat_ngram_size": 3, "top_h": 0.4, "penalty_alpha": 0.6,
         "num_beams": 4, "num_return_sequences": 2, "guidance_scale": 3, "watermarking_config": {"bias": 2},
         "exponential_decay_length_penalty": [5, 1.1], "max_time": 9, "a_later_method": 0,
         "sequence_bias": [[[1, 2], 3.0]], "suppress_tokens": "all", "bad_words_ids": [[]],

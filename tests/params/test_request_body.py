@@ -104,7 +104,7 @@ def test_a_body_gives_these_fields_and_is_left_alone(body, fields):
         ({"temperature": "nan"}, "temperature"),
         ({"logit_bias": {"3": "NaN"}}, "logit_bias"),
         ({"logit_bias": {"cat": 1}}, "logit_bias"),
-        ({"logit_bias": [[3, 1]]}, "logit_bias"),
+        ({"logit_bias": [[3, 1], [3, 2]]}, "logit_bias"),
         ({"mirostat": 1}, "mirostat"),
         ({"mirostats": 0}, "mirostats"),
         ({"top_a": 0.9}, "top_a"),

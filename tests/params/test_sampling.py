@@ -21,6 +21,7 @@ from jaxsample._params.repetition import RepetitionDetectionParams
 from jaxsample._params.sampling import RequestOutputKind, SamplingParams
 from jaxsample._params.structured import StructuredOutputsParams
 from jaxsample._params.watermark import WatermarkConfig
+from tests.params.methods import METHODS
 
 FIELDS = [field.name for field in dataclasses.fields(SamplingParams)]
 EVERYTHING = SamplingParams(
@@ -35,13 +36,6 @@ EVERYTHING = SamplingParams(
     include_stop_str_in_output=True, output_kind="DELTA", stream_interval=2, skip_clone=True,
     skip_reading_prefix_cache=False, routed_experts_prompt_start=1, extra_args={"a": [1, {"b": None}]},
 )  # fmt: skip
-METHODS = {
-    "no_repeat_ngram_size": 3, "dry_multiplier": 0.8, "dry_base": 2, "dry_allowed_length": 3,
-    "dry_penalty_last_n": 64, "dry_sequence_breakers": [], "dry_sequence_breaker_ids": [[1, 2], [3]],
-    "top_n_sigma": 1, "dynatemp_range": 0.5, "dynatemp_exponent": 2, "typical_p": 0.9, "epsilon_cutoff": 3e-4,
-    "eta_cutoff": 2e-3, "xtc_probability": 0.5, "xtc_threshold": 0.2, "mirostat": 2, "mirostat_tau": 3,
-    "mirostat_eta": 0.2,
-}  # fmt: skip
 
 
 def halve(output, logits):
