@@ -53,6 +53,7 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
+    jax.config.update("jax_enable_compilation_cache", False)  # Compile times are among the figures.
     rows = real_rows(options.cache)
     peers, skipped = load_peers(options.peers, options.cache)
     for name, reason in skipped.items():

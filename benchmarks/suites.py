@@ -1,9 +1,11 @@
 """The suites, and their targets."""
 
 import argparse
+import functools
 import itertools
 import statistics
 import time
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -15,7 +17,11 @@ from benchmarks.peers import JAX_PEERS, PEERS
 from benchmarks.timing import FAR_BEHIND
 
 ROWS, VOCAB_SIZE, HISTORY = 64, 131072, 128
-CPU_FLOORS = {"greedy": 2.5, "temperature": 5, "min_p": 5, "top_k+top_p": 4, "top_p": 7, "mixed": 12}
+# The most that a request may take on CPU, in multiples of the floor: at 131,072 ids, and at 32,000.
+CPU_FLOORS = {"greedy": 1, "temperature": 1.25, "min_p": 1.25, "top_k+top_p": 1.5, "top_p": 2, "mixed": 4}
+CPU_FLOORS |= {"watermark": 10, "vllm_noise": 10, "inverse_cdf": 10}
+SMALL_VOCAB_SIZE = 32000
+SMALL_CPU_FLOORS = {"greedy": 1.25, "temperature": 2, "min_p": 2, "top_k+top_p": 2.5, "top_p": 3}
 CPU_LEADS_OVER_JAX = {"greedy": 4, "temperature": 20, "top_k+top_p": 2, "top_p": 20}
 SLOW_SECONDS = 0.05
 # Each is a kind of row, its request, and the request of the ordinary rows.
@@ -62,7 +68,7 @@ def main(bench: Bench, options: argparse.Namespace) -> None:
         if name in (CPU_FLOORS if on_cpu else REQUESTS):
             bench.at_most(f"{name}, multiple of the floor", line.floors, CPU_FLOORS[name] if on_cpu else 2)
         if name in REQUESTS:
-            bench.at_least(f"{name}, lead over the fastest peer", line.lead(PEERS), 2 if on_cpu else 1)
+            bench.at_least(f"{name}, lead over the fastest peer", line.lead(PEERS), 3 if on_cpu else 1)
         if on_cpu and name in CPU_LEADS_OVER_JAX:
             bench.at_least(
                 f"{name}, lead over the fastest JAX peer", line.lead(JAX_PEERS), CPU_LEADS_OVER_JAX[name]
@@ -72,6 +78,39 @@ def main(bench: Bench, options: argparse.Namespace) -> None:
             bench.at_most(
                 f"{name}, temporary bytes over the logits'", share, 2 if name == "everything" else 0.25
             )
+    for name, limit in SMALL_CPU_FLOORS.items():
+        if on_cpu and selected(name, options):
+            label = f"{name} [{ROWS}, {SMALL_VOCAB_SIZE}]"
+            [line] = bench.measure({label: Case([REQUESTS[name]], bench.buffers(ROWS, SMALL_VOCAB_SIZE))})
+            bench.at_most(f"{label}, multiple of the floor", line.floors, limit)
+
+
+def portable(bench: Bench, options: argparse.Namespace) -> None:
+    """The XLA implementation, which serves a CPU where the kernel is not built, beside the JAX peers."""
+    buffers = bench.buffers(ROWS, VOCAB_SIZE)
+    for name, request in REQUESTS.items():
+        if selected(name, options):
+            [line] = bench.measure(
+                {name: Case([request], buffers, config={"implementation": "xla"})}, JAX_PEERS
+            )
+            bench.at_least(f"{name}, lead over the fastest JAX peer", line.lead(JAX_PEERS), 1)
+
+
+def compiles(bench: Bench, options: argparse.Namespace) -> None:
+    """The time to trace and compile `draw`, beside that of `jax.random.categorical`."""
+    key, logits = jax.random.key(0), jax.ShapeDtypeStruct((ROWS, VOCAB_SIZE), np.float32)
+
+    def seconds(f: Callable[..., object]) -> float:
+        jax.clear_caches()
+        start = time.perf_counter()
+        jax.jit(f).lower(key, logits).compile()
+        return time.perf_counter() - start
+
+    for name, request in REQUESTS.items():
+        if selected(name, options):
+            draw = functools.partial(js.draw, **request)
+            ratios = [seconds(draw) / seconds(jax.random.categorical) for _ in range(5)]
+            bench.at_most(f"{name}, time to compile draw over categorical", statistics.median(ratios), 3)
 
 
 def shapes(bench: Bench, options: argparse.Namespace) -> None:
@@ -142,9 +181,10 @@ def serving(bench: Bench, options: argparse.Namespace) -> None:
             for n in (512, 32768)
         }
         short, long = bench.measure(cases, steps=cases)
+        bench.at_most("mixed step, multiple of the floor", long.floors, 5)
         bench.at_most("step at max_model_len 32768 over 512", long.ours.seconds / short.ours.seconds, 1.2)
-    compiles = [line.ours.compile_seconds for line in bench.lines if ", step" in line.label]
-    bench.at_most("seconds to compile the pinned step", max(filter(None, compiles), default=None), 10)
+    compile_times = [line.ours.compile_seconds for line in bench.lines if ", step" in line.label]
+    bench.at_most("seconds to compile the pinned step", max(filter(None, compile_times), default=None), 10)
 
     state = js.init_state(
         js.SamplerConfig(vocab_size=VOCAB_SIZE, max_model_len=8192), num_slots=256, key=jax.random.key(0)
@@ -184,4 +224,4 @@ def ratio(numerator: int | None, denominator: int | None) -> float | None:
     return None if numerator is None or not denominator else numerator / denominator
 
 
-SUITES = {suite.__name__: suite for suite in (main, shapes, cliffs, serving, scaling)}
+SUITES = {suite.__name__: suite for suite in (main, portable, compiles, shapes, cliffs, serving, scaling)}
