@@ -78,7 +78,9 @@ class RequestStream:
         self._is_delta = params.output_kind is RequestOutputKind.DELTA
         self._is_final_only = params.output_kind is RequestOutputKind.FINAL_ONLY
         stops = StopIndex(self.params.stop) if self.params.stop else None
-        grammar = Grammar(request, self._prompt_ids, backend) if params.structured_outputs else None
+        grammar = None
+        if params.structured_outputs and backend is not None:
+            grammar = Grammar(request, self._prompt_ids, backend)
         self._completions = [
             Completion(index, request, self._prompt_ids, backend, grammar, stops) for index in range(params.n)
         ]

@@ -28,7 +28,7 @@ def with_exact_numbers(schema: dict[str, Any], *, may_be_integer: bool) -> dict[
     type integer, here or by another schema.
     """
     schema = schema | {key: _exact(schema[key], may_be_integer) for key in ("const", "enum") if key in schema}
-    if _is_number(divisor := schema.get("multipleOf")) and abs(divisor) > _MAX_DIVISOR:
+    if _is_number(divisor := schema.get("multipleOf", 1)) and abs(divisor) > _MAX_DIVISOR:
         raise ValueError(f"llguidance cannot follow a multipleOf over {_MAX_DIVISOR}")
 
     limits = {}  # For each side that has a large bound: the highest value of `sign * number`.
