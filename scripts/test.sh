@@ -1,6 +1,6 @@
 #!/bin/sh
-# Runs the tests, after installing what they need. Arguments go to pytest.
+# Runs the quick tests, after installing what they need. Arguments go to pytest: add -m "" for the slow ones too.
 set -eu
 cd "$(dirname "$0")/.."
 scripts/setup.sh dev
-exec "${VENV:-.venv}/bin/python" -m pytest --numprocesses auto --dist loadfile "$@"
+exec "${VENV:-.venv}/bin/python" -m pytest --numprocesses auto --dist loadfile -m "not slow" "$@"

@@ -24,6 +24,7 @@ def kinds_of_output(notebook):
     ]
 
 
+@pytest.mark.slow
 @each_notebook
 def test_it_runs_and_gives_the_kinds_of_output_that_are_stored(path, tmp_path):
     stored = nbformat.read(path, as_version=4)

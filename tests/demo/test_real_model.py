@@ -11,6 +11,8 @@ import jaxsample as js
 from jaxsample._cli import run as cli
 from jaxsample.demo.loading import DEFAULT_MODEL, load_model
 
+pytestmark = pytest.mark.slow
+
 KEY = 0x1234_5678_9ABC_DEF0
 
 
