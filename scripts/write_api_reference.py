@@ -29,10 +29,7 @@ def pages() -> dict[Path, str]:
 
 def page(module: ModuleType) -> str:
     exports = {name: getattr(module, name) for name in sorted(module.__all__, key=str.lower)}
-    links = (
-        f"[`{name}`]({name}.md)" if inspect.ismodule(value) else f"[`{name}`](#{anchor(name, exports)})"
-        for name, value in exports.items()
-    )
+    links = (link(name, value) for name, value in exports.items())
     blocks = [
         f"# `{module.__name__}`",
         "<!-- Written by scripts/write_api_reference.py. Edit the docstrings. -->",
@@ -40,13 +37,18 @@ def page(module: ModuleType) -> str:
     blocks += [*prose(module), ", ".join(links)]
     for name, value in exports.items():
         if not inspect.ismodule(value):
-            blocks += [f"## `{name}`", *entry(name, value)]
+            blocks += [f"## {heading(name, value)}", *entry(name, value)]
     return "\n\n".join(blocks) + "\n"
 
 
-def anchor(name: str, exports: dict[str, Any]) -> str:
-    assert [other.lower() for other in exports].count(name.lower()) == 1, f"{name} shares its anchor."
-    return name.lower()
+def heading(name: str, value: Any) -> str:
+    """It keeps a class apart from a function of the same name, since anchors have no capitals."""
+    return f"class `{name}`" if inspect.isclass(value) else f"`{name}`"
+
+
+def link(name: str, value: Any) -> str:
+    anchor = heading(name, value).lower().replace("`", "").replace(" ", "-")
+    return f"[`{name}`]({name}.md)" if inspect.ismodule(value) else f"[`{name}`](#{anchor})"
 
 
 def entry(name: str, value: Any) -> Iterator[str]:
@@ -148,9 +150,9 @@ def prose(value: Any) -> Iterator[str]:
             yield section.value if kind == "text" else section.value.description
 
 
-def table(heading: str, rows: list[tuple[str, str]]) -> str:
+def table(title: str, rows: list[tuple[str, str]]) -> str:
     cells = (f"| `{name}` | {' '.join(text.split())} |" for name, text in rows)
-    return "\n".join([f"| {heading} | Meaning |", "|---|---|", *cells])
+    return "\n".join([f"| {title} | Meaning |", "|---|---|", *cells])
 
 
 if __name__ == "__main__":
