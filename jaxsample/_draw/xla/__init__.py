@@ -63,13 +63,11 @@ def _draw_row(inputs: DrawInputs, row: Row, raw: Row) -> DrawOutputs:
 
     query = inputs.ranking
     kept = None
-    if inputs.with_kept or inputs.with_stats:
+    if inputs.with_kept:
         kept = truncation.kept(row)
-        is_kept = row.shard.unalign(kept.logit > -jnp.inf) & row.active
-        outputs = dataclasses.replace(outputs, kept=is_kept if inputs.with_kept else None)
-    if inputs.with_stats and kept is not None:
-        stats = measure(row, kept, filters, token, inputs.max_kept)
-        outputs = dataclasses.replace(outputs, stats=stats)
+        outputs = dataclasses.replace(outputs, kept=row.shard.unalign(kept.logit > -jnp.inf) & row.active)
+    if inputs.with_stats:
+        outputs = dataclasses.replace(outputs, stats=measure(row, truncation, token, inputs.max_kept))
     if query is not None:
 
         def rank(row: Row) -> Any:
