@@ -57,7 +57,10 @@ class Tokens:
     def mask(self) -> jax.Array:
         """bool `[..., capacity]`: which entries of `ids` are tokens."""
         length = jnp.asarray(self.length)[..., None]
-        return jnp.expand_dims(jnp.arange(self.ids.shape[-1]), range(length.ndim - 1)) < length
+        return (
+            jnp.expand_dims(jnp.arange(self.ids.shape[-1], dtype=length.dtype), range(length.ndim - 1))
+            < length
+        )
 
     def append(self, tokens: ArrayLike, where: ArrayLike = True) -> Self:
         """A copy with more tokens at the end of each row. It works under `jit`.
@@ -83,7 +86,7 @@ class Tokens:
         new = (new[..., None] if new.shape == rows else new).astype(ids.dtype)
         is_token = (new >= 0) & jnp.broadcast_to(wanted, rows)[..., None]
         places = length[..., None] + jnp.cumsum(is_token, axis=-1, dtype=length.dtype) - 1
-        columns = jnp.expand_dims(jnp.arange(ids.shape[-1]), range(new.ndim))
+        columns = jnp.expand_dims(jnp.arange(ids.shape[-1], dtype=length.dtype), range(new.ndim))
         lands = is_token[..., None] & (places[..., None] == columns)
         written = jnp.where(lands, new[..., None], 0).sum(-2, dtype=ids.dtype)
         return type(self)(

@@ -238,7 +238,7 @@ def _is_cut(end: _Progress, prompts: Tokens, batch: Batch) -> jax.Array:
     is_full = output.length >= jnp.minimum(output.ids.shape[1], batch.config.max_model_len - prompts.length)
     if (stops := column_of(batch, STOPS)) is None:
         return is_full
-    is_last = jnp.arange(output.ids.shape[1])[None] == output.length[:, None] - 1
+    is_last = jnp.arange(output.ids.shape[1], dtype=jnp.int32)[None] == output.length[:, None] - 1
     last = jnp.where(is_last, output.ids, PAD).max(1, keepdims=True, initial=PAD)
     is_stop = ((last == stops.data.ids) & (last != PAD)).any(1)
     return (is_full | (output.length >= stops.data.max_tokens)) & ~is_stop

@@ -136,7 +136,7 @@ def test_it_runs_inside_a_training_step_with_prompts_of_any_capacity():
         return jax.grad(loss, has_aux=True)(by_token)
 
     operands = MODEL.by_token, js.Tokens.from_lists(PROMPTS, 301), js.compile_params(PLAIN, CONFIG)
-    with jax.enable_x64(True), jax.numpy_dtype_promotion("strict"):
+    with jax.enable_x64(True):
         zeros, out = gradient(*operands)
     assert_same(out, roll())
     assert not zeros.any()

@@ -36,7 +36,9 @@ def measure(row: Row, truncation: Truncation, token: jax.Array, max_kept: int | 
         return stats
     ids = row.head(max(HEAD, min(max_kept, row.shard.vocab_size))).id[:max_kept]
     ids = jnp.pad(ids, (0, max_kept - len(ids)))
-    return dataclasses.replace(stats, kept_ids=jnp.where(jnp.arange(max_kept) < stats.num_kept, ids, PAD))
+    return dataclasses.replace(
+        stats, kept_ids=jnp.where(jnp.arange(max_kept, dtype=jnp.int32) < stats.num_kept, ids, PAD)
+    )
 
 
 def _stats_of(kept: Token, truncation: Truncation, token: jax.Array, shard: Shard) -> Stats:
