@@ -4,10 +4,11 @@ import dataclasses
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxsample as js
 
@@ -75,6 +76,19 @@ class Contestant:
 
 Peer = Callable[[js.SamplingParams, Sequence[jax.Array], bool], Contestant | None]
 """`peer(params, buffers, graph)` is a contestant that draws `[B]` tokens, or None if it lacks a feature."""
+
+
+class MethodPeer(Protocol):
+    """A `Peer` that also takes each row's prompt and output, as `histories` `[B, n]`."""
+
+    def __call__(
+        self,
+        params: js.SamplingParams,
+        buffers: Sequence[jax.Array],
+        graph: bool,
+        histories: np.ndarray | None = None,
+        /,
+    ) -> Contestant | None: ...
 
 
 def jitted(
