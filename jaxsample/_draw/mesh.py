@@ -55,7 +55,7 @@ def full_width(logits: jax.Array, vocab_axis: AxisNames) -> int:
                 f"is not among the mesh's axes, {mesh.axis_names}. Call within jax.set_mesh, or leave it out."
             )
             raise ParameterError("vocab_axis", vocab_axis, rule)
-    return logits.shape[-1] * _size(mesh, tuple(a for a in as_axes(vocab_axis) if a in mesh.manual_axes))
+    return logits.shape[-1] * axis_size(mesh, tuple(a for a in as_axes(vocab_axis) if a in mesh.manual_axes))
 
 
 def run_sharded(
@@ -81,7 +81,7 @@ def run_sharded(
     free = tuple(axis for axis in mesh.axis_names if axis not in mesh.manual_axes)
     # Explicit axes are in the logits' type, and need no declaring. A caller's shard_map has split first.
     manual = tuple(axis for axis in as_axes(vocab_axis) if axis not in free)
-    vocab_axes = tuple(dict.fromkeys((*manual, *_typed_axes(logits)[-1], *as_axes(vocab_axis))))
+    vocab_axes = tuple(dict.fromkeys((*manual, *typed_axes(logits)[-1], *as_axes(vocab_axis))))
     columns = vocab_axes[len(manual) :]
     rows = _row_axes(logits, mesh, tuple(axis for axis in free if axis not in columns))
     split_over = tuple(axis for axis in vocab_axes if mesh.shape[axis] > 1)
@@ -96,12 +96,12 @@ def run_sharded(
         results = jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), f(part, shard))
         return results if returns_logits else jax.tree.map(lambda x: _agreed(x, vocab_axes), results)
 
-    if _size(mesh, free) == 1 and not set(free) & set(mesh.explicit_axes):
+    if axis_size(mesh, free) == 1 and not set(free) & set(mesh.explicit_axes):
         return on_device(operands)
 
     row_spec = PartitionSpec(rows or None)
     logits_spec = PartitionSpec(rows or None, *[None] * (logits.ndim - 2), columns or None)
-    if extra_columns := -width % _size(mesh, columns):
+    if extra_columns := -width % axis_size(mesh, columns):
         if manual:
             rule = (
                 f"is split over {manual} by a shard_map, but not over {columns}. Split it over all of them."
@@ -139,11 +139,11 @@ def replicate(tree: Any, like: jax.Array) -> Any:
     return _reshard(tree, mesh_of(like), PartitionSpec())
 
 
-def _size(mesh: AbstractMesh, axes: Axes) -> int:
+def axis_size(mesh: AbstractMesh, axes: Axes) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
 
 
-def _typed_axes(array: jax.Array) -> list[Axes]:
+def typed_axes(array: jax.Array) -> list[Axes]:
     """The Explicit axes that each dimension is sharded over."""
     spec = tuple(jax.typeof(array).sharding.spec)
     return [as_axes(entry) for entry in spec + (None,) * (array.ndim - len(spec))]
@@ -155,8 +155,8 @@ def _row_axes(logits: jax.Array, mesh: AbstractMesh, candidates: Axes) -> Axes:
     Auto shardings cannot be seen, but if the rows are replicated over an axis, to slice them costs nothing.
     """
     axes: Axes = ()
-    for axis in (*itertools.chain(*_typed_axes(logits)), *mesh.auto_axes):
-        if axis in candidates and len(logits) % _size(mesh, (*axes, axis)) == 0:
+    for axis in (*itertools.chain(*typed_axes(logits)), *mesh.auto_axes):
+        if axis in candidates and len(logits) % axis_size(mesh, (*axes, axis)) == 0:
             axes += (axis,)
     return axes
 

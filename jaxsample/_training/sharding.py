@@ -1,6 +1,5 @@
 """Scores on a mesh. Unlike a draw's tokens, they stay sharded as their rows are."""
 
-import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -8,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jaxsample._draw.mesh import Axes, as_axes, full_width, mesh_of
+from jaxsample._draw.mesh import Axes, axis_size, full_width, mesh_of, typed_axes
 from jaxsample._draw.shard import Shard
 from jaxsample._params.errors import ParameterError
 
@@ -43,11 +42,11 @@ def on_head(
     mesh = mesh_of(hidden) if mesh_of(head).empty else mesh_of(head)
     vocab_size, manual = full_width(head, vocab_axes), _manual(mesh, vocab_axes)
     free = tuple(axis for axis in mesh.axis_names if axis not in mesh.manual_axes)
-    if _size(mesh, free) == 1 and not mesh.explicit_axes:
+    if axis_size(mesh, free) == 1 and not mesh.explicit_axes:
         return f(hidden, head, per_row, Shard(vocab_size, head.shape[1], manual))
 
     columns = tuple(dict.fromkeys((*typed_axes(head)[1], *(axis for axis in vocab_axes if axis in free))))
-    if extra_columns := -head.shape[1] % _size(mesh, columns):
+    if extra_columns := -head.shape[1] % axis_size(mesh, columns):
         if manual:
             rule = (
                 f"is split over {manual} by a shard_map, but not over {columns}. Split it over all of them."
@@ -67,12 +66,6 @@ def on_head(
     )
 
 
-def typed_axes(array: jax.Array) -> list[Axes]:
-    """The Explicit axes that each dimension is sharded over."""
-    spec = tuple(jax.typeof(array).sharding.spec)
-    return [as_axes(entry) for entry in spec + (None,) * (array.ndim - len(spec))]
-
-
 def reshard(tree: T, mesh: AbstractMesh, axes: list[Axes]) -> T:
     """Shards the first dimensions of every leaf over those of these axes that are Explicit."""
     if not mesh.explicit_axes:
@@ -85,7 +78,7 @@ def _row_axes(hidden: jax.Array, mesh: AbstractMesh, columns: Axes) -> list[Axes
     """The axes of each leading dimension: those in its type, then any Auto ones that divide it."""
     rows = [tuple(axis for axis in own if axis not in columns) for own in typed_axes(hidden)[:-1]]
     for axis in mesh.auto_axes:
-        fitting = [i for i, own in enumerate(rows) if hidden.shape[i] % _size(mesh, (*own, axis)) == 0]
+        fitting = [i for i, own in enumerate(rows) if hidden.shape[i] % axis_size(mesh, (*own, axis)) == 0]
         if fitting and axis not in columns:
             rows[fitting[0]] += (axis,)
     return rows
@@ -93,10 +86,6 @@ def _row_axes(hidden: jax.Array, mesh: AbstractMesh, columns: Axes) -> list[Axes
 
 def _manual(mesh: AbstractMesh, axes: Axes) -> Axes:
     return tuple(axis for axis in axes if axis in mesh.manual_axes)
-
-
-def _size(mesh: AbstractMesh, axes: Axes) -> int:
-    return math.prod(mesh.shape[axis] for axis in axes)
 
 
 def _spec(axes: list[Axes]) -> PartitionSpec:
