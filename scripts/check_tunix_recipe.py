@@ -1,53 +1,98 @@
-"""Runs the Tunix recipe inside Tunix's own sampler, on its toy transformer. Needs `google-tunix`.
+"""Runs the Tunix recipe in Tunix's own sampler, on its toy transformer. Needs `google-tunix`.
 
 From the repository's root: `python -m scripts.check_tunix_recipe`.
 """
 
+from typing import Any
+
 import jax
+import jax.numpy as jnp
 import numpy as np
+import scipy.special
 from flax import nnx
 from tunix.generate import sampler
 from tunix.tests import test_common as toys
 
 import jaxsample as js
-from tests.serving import recipes
+from examples.recipes import tunix_recipe as recipe
 
 PROMPTS = ["input string", "hello world", "My name is"]
+PROMPT_LENGTH, STEPS = 4, 12
 
 
-def generate(**settings: float) -> object:
+class FailingTransformer(toys.ToyTransformer):
+    """Gives NaN in row 1, from position 5 on."""
+
+    def __call__(self, x: jax.Array, positions: jax.Array, cache: Any, attention_mask: Any) -> tuple:
+        logits, cache = super().__call__(x, positions, cache, attention_mask)
+        is_broken = (jnp.arange(len(x)) == 1)[:, None] & (positions >= 5)
+        return jnp.where(is_broken[..., None], jnp.nan, logits), cache
+
+
+def make(kind: type, model: type = toys.ToyTransformer, **options: Any) -> Any:
     vocabulary = toys.MockVocab()
-    model = toys.ToyTransformer(toys.ModelConfig(vocab_size=vocabulary.GetPieceSize()), rngs=nnx.Rngs(0))
+    transformer = model(toys.ModelConfig(vocab_size=vocabulary.GetPieceSize()), rngs=nnx.Rngs(0))
     cache = sampler.CacheConfig(cache_size=64, num_layers=4, num_kv_heads=4, head_dim=16)
-    return sampler.Sampler(model, vocabulary, cache)(
-        PROMPTS, max_generation_steps=12, max_prompt_length=4, return_logprobs=True, **settings
-    )
+    return kind(transformer, vocabulary, cache, **options)
+
+
+def generate(instance: Any, **settings: Any) -> Any:
+    return instance(PROMPTS, STEPS, PROMPT_LENGTH, return_logprobs=True, seed=1, **settings)
+
+
+def assert_same(ours: Any, stock: Any) -> None:
+    assert ours.text == stock.text
+    np.testing.assert_allclose(np.concatenate(ours.logprobs), np.concatenate(stock.logprobs), rtol=1e-5)
+
+
+def check_tunix_meaning_is_kept() -> None:
+    one_token = {"temperature": 0.7, "top_p": 0.9, "top_k": 1, "forbidden_tokens": [5]}
+    for settings in ({}, {"beam_size": 2}, one_token):
+        stock = generate(make(sampler.Sampler), **settings)
+        assert_same(generate(make(recipe.Sampler), **settings), stock)
+    sampler.sample_top_p = recipe.sample_top_p
+    assert_same(generate(make(sampler.Sampler), **one_token), stock)
+    print("Greedy decoding, beam search and top_k=1 give Tunix's own text and logprobs.")
+
+
+def check_drawn_logprobs_and_kept_ids(ours: Any, settings: dict[str, float]) -> None:
+    for step in range(STEPS):
+        key = jax.random.fold_in(jax.random.PRNGKey(1), PROMPT_LENGTH - 1 + step)
+        rows = [row for row, tokens in enumerate(ours.tokens) if step < len(tokens)]
+        for row in rows:
+            logits, token = np.float64(ours.logits[row][step]), ours.tokens[row][step]
+            assert (
+                js.reference.draw(key, np.float32([logits] * len(PROMPTS)), **settings).tokens[row] == token
+            )
+            top = np.argsort(-logits)[: settings["top_k"]]
+            mass = scipy.special.softmax(logits[top] / settings["temperature"])
+            kept = top[np.cumsum(mass) - mass < settings["top_p"]].tolist()
+            assert ours.kept_ids[row, step].tolist() == kept + [-1] * (8 - len(kept))
+            expected = scipy.special.log_softmax(logits[kept] / settings["temperature"])[kept.index(token)]
+            np.testing.assert_allclose(ours.logprobs[row][step], expected, atol=1e-5)
+    print(f"{sum(map(len, ours.tokens))} tokens are the reference's, with float64's kept ids and logprobs.")
 
 
 def main() -> None:
-    stock = generate(temperature=0.7, top_p=0.9, top_k=1, seed=1)
-    recipe, calls = recipes.load().sample_top_p, []
+    check_tunix_meaning_is_kept()
+    settings, options = {"temperature": 2.0, "top_p": 0.8, "top_k": 6}, {"logprobs": "drawn", "max_kept": 8}
+    instance = make(recipe.Sampler, **options)
+    ours = generate(instance, return_logits=True, eos_tokens=[0], **settings)
+    assert not ours.status.any() and sum(map(len, ours.tokens)) > STEPS
+    check_drawn_logprobs_and_kept_ids(ours, settings)
 
-    def recorded(logits: jax.Array, key: jax.Array, *settings: float, **options: bool) -> tuple:
-        tokens, logprobs = recipe(logits, key, *settings, **options)
-        jax.debug.callback(lambda *arrays: calls.append(arrays), logits[:, -1], key, tokens)
-        return tokens, logprobs
+    failed = generate(make(recipe.Sampler, FailingTransformer, **options), eos_tokens=[0], **settings)
+    assert failed.status.tolist() == [js.Status.OK, js.Status.INVALID_LOGITS, js.Status.OK]
+    assert (failed.text[0], failed.text[2]) == (ours.text[0], ours.text[2])
+    assert 0 < len(failed.tokens[1]) < len(ours.tokens[1]) and ours.text[1].startswith(failed.text[1])
+    print("A row with NaN ends with its status and its text so far, and the others go on.")
 
-    sampler.sample_top_p = recorded
-    ours = generate(temperature=0.7, top_p=0.9, top_k=1, seed=1)
-    assert ours.text == stock.text
-    np.testing.assert_allclose(np.concatenate(ours.logprobs), np.concatenate(stock.logprobs), rtol=1e-5)
-    print("With top_k=1, the text and the logprobs are those of Tunix's own function.")
-
-    calls.clear()
-    print(*generate(temperature=2.0, top_p=0.9, seed=1).text, sep="\n")
-    jax.effects_barrier()
-    assert calls
-    for logits, key, tokens in calls:
-        np.testing.assert_array_equal(
-            tokens, js.reference.draw(key, logits, temperature=2.0, top_p=0.9).tokens
-        )
-    print(f"With top_p=0.9, all {len(calls)} steps drew the reference's tokens.")
+    try:
+        generate(instance, **settings | {"top_k": 9})
+    except js.ParameterError as error:
+        print("Refused:", error)
+    else:
+        raise AssertionError("A top_k over max_kept was accepted.")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""Each recipe, called with the shapes, shardings and conventions of its stack."""
+"""Each recipe, called with the shapes, masks, parameter objects and conventions of its stack."""
 
+import dataclasses
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -17,19 +18,25 @@ from tests.serving import recipes, traffic
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
-page = recipes.load()
-KEY, NO_MASK = np.uint32([3, 4]), np.full((4, 4), -1, np.int32)
+tpu, sglang, maxtext, tunix = map(recipes.load, ["tpu_inference", "sglang_jax", "maxtext", "tunix"])
+KEY = np.uint32([3, 4])
 LOGITS = np.random.default_rng(0).normal(size=(6, 4, 104)).astype(np.float32) * 2  # Steps, rows, columns.
 
 
-def alone(params, config, prompt, logits, key=KEY):
-    """The reference's tokens for one request, from logits `[steps, V]`."""
-    batch, output = js.compile_params([params], config, key=key[None]), []
+def alone(params, config, prompt, logits):
+    """The reference's tokens for one seeded or greedy request, from logits `[steps, V]`."""
+    batch, output = js.compile_params([params], config), []
     for row in logits:
-        output += js.reference.sample(
-            row[None], batch, *(traffic.history([ids]) for ids in (prompt, output))
-        ).tokens.tolist()
+        histories = (traffic.history([ids]) for ids in (prompt, output))
+        output += js.reference.sample(row[None], batch, *histories).tokens.tolist()
     return output
+
+
+def only(token):
+    """The words of a grammar's mask that allows one token."""
+    words = np.zeros(4, np.uint32)
+    words[token // 32] = 1 << token % 32
+    return words.view(np.int32)
 
 
 @flax.struct.dataclass
@@ -46,6 +53,7 @@ def tpu_mesh_and_logits():
     return mesh, [jax.device_put(step, NamedSharding(mesh, P("data", "model"))) for step in padded]
 
 
+@pytest.mark.slow
 def test_tpu_inference_sample():
     (mesh, logits), config = tpu_mesh_and_logits(), js.SamplerConfig(vocab_size=100, vocab_axis="model")
     settings = {
@@ -55,7 +63,7 @@ def test_tpu_inference_sample():
     }
     for step in range(6):
         metadata = TpuMetadata(**settings, do_sampling=True)
-        tokens, processed = page.sample(
+        tokens, processed = tpu.sample(
             jax.random.key(step), mesh, logits[step], metadata, False, config=config
         )
         params = [
@@ -66,34 +74,201 @@ def test_tpu_inference_sample():
         assert tokens.tolist() == js.reference.sample(LOGITS[step], batch, position=0).tokens.tolist()
         assert tokens.is_fully_replicated
         np.testing.assert_allclose(processed, js.reference.process(LOGITS[step], batch), rtol=1e-6)
-    tokens, raw = page.sample(jax.random.key(0), mesh, logits[0], TpuMetadata(), config=config)
+    tokens, raw = tpu.sample(jax.random.key(0), mesh, logits[0], TpuMetadata(), config=config)
     assert tokens.tolist() == LOGITS[0, :, :100].argmax(-1).tolist()
     np.testing.assert_array_equal(raw, logits[0])
 
 
-def test_tpu_inference_slots_follow_rows_that_move_are_chunked_and_are_preempted():
-    mesh, logits = tpu_mesh_and_logits()
-    config = js.SamplerConfig(vocab_size=100, max_model_len=40, vocab_axis="model", pin={"presence_penalty"})
-    fields = {"temperature": 0.9, "seed": 7, "presence_penalty": 2.0}
-    request = SimpleNamespace(
-        req_id="a", sampling_params=SimpleNamespace(**fields), prompt_token_ids=[1], output_token_ids=[]
-    )
-    rows = [1, 3, 0, 2, 2, 1]
+@dataclasses.dataclass
+class VllmParams:
+    """As vLLM's input processor leaves them: the bad words and the EOS id are in private fields."""
+
+    temperature: float = 1.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    max_tokens: int = 16
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    prompt_logprob_token_ids: list | None = None
+    stop: list = dataclasses.field(default_factory=list)
+    structured_outputs: Any = None
+    allowed_token_ids: list | None = None
+    bad_words: list = dataclasses.field(default_factory=list)
+    _bad_words_token_ids: list | None = None
+    _eos_token_id: int | None = None
+
+    bad_words_token_ids = property(lambda self: self._bad_words_token_ids)
+    eos_token_id = property(lambda self: self._eos_token_id)
+    num_logprobs = property(lambda self: self.logprobs)
+
+
+TPU_CONFIG = tpu.sampler_config(
+    SimpleNamespace(
+        try_get_generation_config=dict,
+        get_vocab_size=lambda: 100,
+        max_model_len=40,
+        max_logprobs=3,
+        logprobs_mode="raw_logprobs",
+    ),
+    "model",
+).clone(pin={"penalties", "bad_words", "logprobs"})
+
+
+class TpuRunner:
+    """The runner's and the scheduler's side, with two data-parallel ranks of two rows each."""
+
+    max_num_reqs, dp_size, model_config = 4, 2, SimpleNamespace(seed=0)
+    speculative_config = SimpleNamespace(num_speculative_tokens=2)
+
+    def __init__(self, **params):
+        self.requests = {
+            req_id: SimpleNamespace(
+                sampling_params=given,
+                prompt_token_ids=[1],
+                output_token_ids=[],
+                num_computed_tokens=0,
+                num_tokens=1,
+            )
+            for req_id, given in params.items()
+        }
+        self.sampler = tpu.PoolSampler(self, TPU_CONFIG)
+        self.update(new=list(params))
+
+    def update(self, new=(), resumed=(), preempted=()):
+        self.sampler.update(
+            SimpleNamespace(
+                scheduled_new_reqs=[SimpleNamespace(req_id=req_id) for req_id in new],
+                scheduled_cached_reqs=SimpleNamespace(resumed_req_ids=set(resumed)),
+                finished_req_ids=set(),
+                preempted_req_ids=set(preempted),
+            )
+        )
+
+    def sample(self, logits, ranks, masks, chunked=(), drafts=None, metadata=None):
+        counts = {req_id: int(req_id not in chunked) for req_id in self.requests}
+        state = SimpleNamespace(
+            logits=jax.device_put(logits, P("data", "model")),
+            req_ids_dp=dict(enumerate(ranks)),
+            padded_num_reqs=4,
+            input_ids=None,
+            spec_decode_metadata=metadata,
+            scheduler_output=SimpleNamespace(
+                num_scheduled_tokens=counts, scheduled_spec_decode_tokens=drafts or {}
+            ),
+        )
+        grammar_output = SimpleNamespace(
+            structured_output_request_ids=list(masks), grammar_bitmask=np.concatenate(list(masks.values()))
+        )
+        return jax.device_get(self.sampler.sample(state, grammar_output))
+
+
+def test_tpu_inference_refuses_in_the_front_end_what_the_pool_would():
+    def check(**fields):
+        tpu.check_request(
+            SimpleNamespace(sampling_params=VllmParams(**fields), prompt_token_ids=[1, 2]), TPU_CONFIG
+        )
+
+    check(seed=1, stop=["."], bad_words=["x"], _bad_words_token_ids=[[7]], prompt_logprobs=1)
+    for name, value in {"allowed_token_ids": [3], "logprobs": 4, "prompt_logprob_token_ids": [[1]]}.items():
+        with pytest.raises(js.ParameterError, match=name):
+            check(**{name: value})
+    assert tpu.sampling_params(VllmParams(_eos_token_id=2)).stop_token_ids == [2]
+
+
+@pytest.mark.slow
+def test_tpu_inference_follows_rows_that_move_are_chunked_are_preempted_and_fail():
+    (mesh, _), rows = tpu_mesh_and_logits(), [0, 2, 0, 2, 2, 0]
+    fields, banned = {"temperature": 0.9, "seed": 7, "presence_penalty": 2.0}, [[t] for t in range(0, 100, 2)]
+    given = VllmParams(**fields, logprobs=1, bad_words=["even"], _bad_words_token_ids=banned)
     with jax.set_mesh(mesh):
-        slots = page.Slots(config, 2, jax.random.key(0))
-        slots.add(request)
+        runner = TpuRunner(a=given, z=VllmParams(structured_outputs=object()), b=VllmParams())
+        output = runner.requests["a"].output_token_ids
         for step, row in enumerate(rows):
             if step == 3:
-                slots.remove("a")
-                slots.add(SimpleNamespace(**vars(request) | {"req_id": "b"}))
-                slots.add(request)
-            out = slots.sample(
-                logits[step], ["a" if i == row else None for i in range(4)], [step > 0] * 4, NO_MASK
-            )
-            request.output_token_ids += out.tokens.tolist()[row : row + (step > 0)]
-    assert request.output_token_ids == alone(
-        js.SamplingParams(**fields), config, [1], LOGITS[range(1, 6), rows[1:]]
+                runner.update(preempted=["a"])
+                runner.update(resumed=["a"])
+            logits, ranks = LOGITS[step].copy(), [["a"], ["z", "b"]][:: 1 if row == 0 else -1]
+            logits[3 - row] *= np.nan if step == 5 else 1
+            masks = {
+                "z": [only(40 + step)],
+                "b": [only(step)],
+            }  # In the scheduler's order, which is not sorted.
+            tokens, logprobs = runner.sample(logits, ranks, masks, chunked=["a"] if step == 0 else [])
+            sent = runner.sampler.with_failures(
+                recipes.AsyncModelRunnerOutput(SimpleNamespace())
+            ).get_output()
+            assert sent.sampling_failures == ({"b": "INVALID_LOGITS"} if step == 5 else {})
+            assert tokens[2 - row] == 40 + step and (step == 5 or tokens[3 - row] == step)
+            if step:
+                output.append(int(tokens[row]))
+                expected, ids = scipy.special.log_softmax(logits[row, :100]), logprobs.logprob_token_ids
+                assert ids[row, :2].tolist() == [output[-1], expected.argmax()] and (ids >= 0).all()
+                assert ids[row, 2] not in ids[row, :2]  # So that it cannot overwrite an entry of vLLM's dict.
+                np.testing.assert_allclose(logprobs.logprobs[row, :2], expected[ids[row, :2]], rtol=1e-5)
+                assert logprobs.selected_token_ranks[row] == (expected >= expected[output[-1]]).sum()
+    params = js.SamplingParams(**fields, bad_words_token_ids=banned)
+    assert output == alone(params, TPU_CONFIG, [1], LOGITS[range(1, 6), rows[1:]])
+
+
+@pytest.mark.slow
+def test_tpu_inference_verifies_drafts_in_the_runners_flat_layout():
+    (mesh, _), logits = tpu_mesh_and_logits(), LOGITS.reshape(24, 104)[:12]  # Six rows a rank.
+    best = logits[:, :100].argmax(1).tolist()
+    drafts = {"a": [best[0], 99 - best[1]], "b": [best[3]], "c": [5, 6]}
+    ranks, greedy = [["a", "b"], ["c"]], VllmParams(temperature=0, logprobs=0)
+    metadata = SimpleNamespace(
+        draft_lengths_cpu=np.int32([2, 1, 2, 0]),
+        req_ids_dp=dict(enumerate(ranks)),
+        final_logits_indices=None,
+        target_logits_indices=None,
     )
+    with jax.set_mesh(mesh):
+        runner = TpuRunner(a=greedy, b=greedy, c=greedy)
+        runner._extract_draft_token_ids = lambda *_: np.int32(
+            [*drafts["a"], best[3], 0, 0, 0, 5, 6, 0, 0, 0, 0]
+        )
+        masks = {"c": [only(5), only(6), only(7)]}
+        tokens, logprobs = runner.sample(logits, ranks, masks, drafts=drafts, metadata=metadata)
+        metadata.draft_lengths_cpu = np.zeros(4, np.int32)
+        plain_tokens, by_row = runner.sample(logits, ranks, {"c": [only(8)]}, metadata=metadata)
+    assert plain_tokens[[6, 7, 14]].tolist() == by_row.logprob_token_ids[:3, 0].tolist() == [*best[:2], 8]
+    assert tokens[:8].tolist() == [best[0], best[1], best[3], -1, -1, -1, -1, best[4]]
+    assert tokens[8:].tolist() == [5, 6, -1, -1, -1, -1, 7, -1]
+    assert logprobs.logprob_token_ids[:, 0].tolist() == tokens.tolist()
+    np.testing.assert_allclose(
+        logprobs.logprobs[7, 0], scipy.special.log_softmax(logits[4, :100]).max(), rtol=1e-5
+    )
+
+
+def test_tpu_inference_replaces_the_placeholder_of_a_resumed_request():
+    request = SimpleNamespace(prompt_token_ids=[1, 2], output_token_ids=[7, 0])
+    cached = SimpleNamespace(resumed_req_ids={"a"}, all_token_ids={"a": [1, 2, 7, 8]})
+    sampler = SimpleNamespace(runner=SimpleNamespace(requests={"a": request}))
+    tpu.PoolSampler.restore_outputs(sampler, SimpleNamespace(scheduled_cached_reqs=cached))
+    assert request.output_token_ids == [7, 8]
+
+
+def test_tpu_inference_ends_a_failed_request_before_its_token_is_read():
+    class Scheduler:
+        def __init__(self):
+            self.running = {"a", "b"}
+
+        def finish_requests(self, req_ids, status):
+            ended, self.running = self.running & set(req_ids), self.running - set(req_ids)
+            return [
+                SimpleNamespace(request_id=r, client_index=3, get_finished_reason=lambda: status)
+                for r in ended
+            ]
+
+        def update_from_output(self, scheduler_output, model_runner_output):
+            return {0: recipes.EngineCoreOutputs(sorted(self.running))}
+
+    scheduler = type("Mixed", (tpu.FailsRequests, Scheduler), {})()
+    failures = SimpleNamespace(sampling_failures={"b": "ALL_MASKED", "ended": "INACTIVE"})
+    assert scheduler.update_from_output(None, failures) == {
+        0: recipes.EngineCoreOutputs(["a"]),
+        3: recipes.EngineCoreOutputs([recipes.EngineCoreOutput("b", [], "error", "ALL_MASKED")]),
+    }
 
 
 class SglangMetadata(NamedTuple):
@@ -121,7 +296,7 @@ def test_sglang_jax_regular_sampling_fits_the_cond_that_it_is_a_branch_of():
     @jax.jit
     def sampler(logits, metadata, is_all_greedy=False):
         def regular():
-            return page.regular_sampling(SimpleNamespace(mesh=mesh), (logits, metadata, KEY, False))
+            return sglang.regular_sampling(SimpleNamespace(mesh=mesh), (logits, metadata, KEY, False))
 
         return jax.lax.cond(is_all_greedy, lambda: (logits.argmax(-1), jax.nn.log_softmax(logits)), regular)
 
@@ -138,28 +313,92 @@ def test_sglang_jax_regular_sampling_fits_the_cond_that_it_is_a_branch_of():
     np.testing.assert_allclose(np.array(logprobs, np.float32), expected, rtol=0.01)
 
 
-def test_sglang_jax_slots_are_the_request_pools():
-    config = js.SamplerConfig(vocab_size=104, max_model_len=40, pin={"repetition_penalty", "logit_bias"})
-    given = SimpleNamespace(
-        **{"temperature": 0.8, "top_k": 2**30, "top_p": 1.0, "min_p": 0.0, "ignore_eos": False},
-        **{"frequency_penalty": 0.0, "presence_penalty": 0.0, "repetition_penalty": 2.0},
-        **{"sampling_seed": 42, "min_new_tokens": 0, "max_new_tokens": 5, "stop_token_ids": None},
-        logit_bias={"9": 8.0},
+SGLANG_CONFIG = sglang.sampler_config(SimpleNamespace(vocab_size=104, hf_eos_token_id=None, context_len=40))
+
+
+def sglang_req(index=0, top=0, listed=None, grammar=None, **fields):
+    """A `Req`, with the stack's defaults. It also serves as a `TokenizedGenerateReqInput`."""
+    defaults = {"temperature": 1.0, "top_k": 2**30, "top_p": 1.0, "min_p": 0.0, "ignore_eos": False}
+    defaults |= {
+        "frequency_penalty": 0.0,
+        "presence_penalty": 0.0,
+        "repetition_penalty": 1.0,
+        "logit_bias": None,
+    }
+    defaults |= {"sampling_seed": None, "min_new_tokens": 0, "max_new_tokens": 128, "stop_token_ids": None}
+    return SimpleNamespace(
+        **{
+            "rid": "id",
+            "req_pool_idx": index,
+            "input_ids": [1, 2],
+            "origin_input_ids": [1, 2],
+            "output_ids": [],
+        },
+        **{"top_logprobs_num": top, "token_ids_logprob": listed, "return_output_logprob_only": False},
+        **{"grammar": grammar, "is_retracted": False, "finished": lambda: False, "to_finish": None},
+        return_logprob=bool(top or listed),
+        sampling_params=SimpleNamespace(**defaults | fields),
     )
-    req = SimpleNamespace(sampling_params=given, req_pool_idx=6, origin_input_ids=[1, 2], output_ids=[])
 
-    @jax.jit
-    def run_model(state, logits, *rows):
-        return page.sample_slots(state, SimpleNamespace(next_token_logits=logits), *rows)
 
-    with jax.set_mesh(jax.make_mesh((2, 4), ("data", "tensor"))):
-        state = page.admit_req(js.init_state(config, 8), req)
-        for step, logits in enumerate(LOGITS):
-            rows = jax.device_put((np.int32([-1, -1, 6, -1]), np.full(4, step == 0), NO_MASK), P("data"))
-            state, out = run_model(state, jax.device_put(logits, P("data", "tensor")), *rows)
-            req.output_ids += out.tokens.tolist()[2 : 2 + (step > 0)]
+def test_sglang_jax_refuses_in_the_front_end_what_the_pool_would():
+    sglang.check_request(sglang_req(max_new_tokens=0, listed=[3]), SGLANG_CONFIG)
+    for name, req in {
+        "temperature": sglang_req(temperature=2.5),
+        "repetition_penalty": sglang_req(repetition_penalty=0),
+        "token_ids_logprob": sglang_req(top=1, listed=[3]),
+    }.items():
+        with pytest.raises(js.ParameterError, match=name):
+            sglang.check_request(req, SGLANG_CONFIG)
+    assert sglang.sampling_params(sglang_req(top_k=1)).temperature == 0
+    assert sglang.sampling_params(sglang_req(ignore_eos=True, stop_token_ids={5})).stop_token_ids == []
+
+
+@pytest.mark.slow
+def test_sglang_jax_follows_chunks_retractions_grammars_and_failures():
+    mesh = jax.make_mesh((2, 4), ("data", "tensor"))
+    sampler = sglang.PoolSampler(SGLANG_CONFIG, 8, mesh, seed=0)
+    req = sglang_req(6, temperature=0.8, sampling_seed=42, repetition_penalty=2.0, logit_bias={"9": 8.0})
+    grammar = SimpleNamespace(finished=False, is_terminated=lambda: False)
+    scored, constrained = sglang_req(1, top=2, top_k=1), sglang_req(2, listed=[50, 7], grammar=grammar)
+    reqs, places = [req, scored, constrained], np.int32([0, 2, 3])  # Row 1 pads the first of two ranks.
+    for step, logits in enumerate(LOGITS.copy()):
+        logits[2] *= np.nan if step == 5 else 1
+        req.req_pool_idx = (
+            6 if step < 3 else 4
+        )  # It is retracted, and prefilled again beside the decoding rows.
+        ranks = [
+            SimpleNamespace(reqs=[req], decoding_reqs=None, chunked_req=req if step == 0 else None),
+            SimpleNamespace(reqs=reqs[1:], decoding_reqs=reqs[1:] if step else None, chunked_req=None),
+        ]
+        mode = SimpleNamespace(is_extend=lambda step=step: step in (0, 1, 3))
+        rows = sglang.rows_of(SimpleNamespace(reqs_info=ranks, forward_mode=mode))
+        vocab_mask = np.zeros((4, 4), np.int32)  # Zeros for the rows with no grammar, and indexed by request.
+        vocab_mask[2] = only(50)
+        batch = SimpleNamespace(
+            logits_indices_selector=places,
+            sampling_info=SimpleNamespace(vocab_mask=vocab_mask, grammars=[r.grammar for r in reqs]),
+        )
+        out = SimpleNamespace(
+            next_token_logits=jax.device_put(logits, NamedSharding(mesh, P("data", "tensor")))
+        )
+        tokens = sampler.sample(out, batch, rows)
+        assert tokens.sharding.spec == P("data")
+        sampler.report_failures()
+        assert [r.to_finish is not None for r in reqs] == [False, step == 5, False]
+        for each, token in zip(reqs, np.asarray(tokens)[places].tolist(), strict=True):
+            each.output_ids += [token] * (step > 0 or each is not req)
+        if step < 5:
+            expected = scipy.special.log_softmax(logits[2])
+            assert out.next_token_top_logprobs_idx == [[], np.argsort(-expected)[:2].tolist(), []]
+            np.testing.assert_allclose(out.next_token_top_logprobs_val[1], -np.sort(-expected)[:2], rtol=1e-5)
+            np.testing.assert_allclose(out.next_token_logprobs[1:], [expected.max(), 0], atol=1e-5)
+        assert out.next_token_token_ids_logprobs_idx == [[], [], [50, 7]]
+        assert out.next_token_token_ids_logprobs_val[2] == [0, np.finfo(np.float32).min]
     params = js.SamplingParams(temperature=0.8, seed=42, repetition_penalty=2, logit_bias={9: 8})
-    assert req.output_ids == alone(params, config, [1, 2], LOGITS[1:, 2]) and out.finished.tolist()[2]
+    assert req.output_ids == alone(params, SGLANG_CONFIG, [1, 2], LOGITS[1:, 0])
+    assert constrained.output_ids == [50] * 6
+    assert scored.to_finish[:2] == ("Sampling failed: INVALID_LOGITS.", 500) and scored.finished_len == 5
 
 
 @pytest.mark.parametrize(
@@ -176,22 +415,73 @@ def test_maxtext_sampling(algorithm, settings, monkeypatch):
     if algorithm != "composite":  # Each would compile a program, for a draw that other tests cover.
         monkeypatch.setattr(js, "draw", js.reference.draw)
     logits = LOGITS.reshape(24, 1, 104)
-    tokens = page.sampling(logits, KEY, algorithm, topk=3, nucleus_topp=0.3, temperature=2.0)
+    tokens = maxtext.sampling(logits, KEY, algorithm, topk=3, nucleus_topp=0.3, temperature=2.0)
     assert (
         tokens.tolist() == js.reference.draw(KEY, logits, **{"temperature": 2.0} | settings).tokens.tolist()
     )
 
 
-def test_maxtext_goes_on_in_a_slot_from_a_first_token_drawn_outside_it():
-    config = js.SamplerConfig(vocab_size=104, max_model_len=40, pin=set())
-    params, key = js.SamplingParams(temperature=2), jax.random.wrap_key_data(KEY)
-    token = page.first_token(LOGITS[0, 2][None, None], config.clone(pin=False), params, [1], key)
-    decode_state = page.insert({"sampler": js.init_state(config, 4)}, 2, params, [1], key, token)
-    output, generate = token.tolist()[0], jax.jit(page.next_tokens, donate_argnums=0)
-    for logits in LOGITS[1:]:
-        decode_state, _ = generate({"sampler": decode_state["sampler"]}, logits[:, None])
-        output += decode_state["tokens"].tolist()[2]
-    assert output == alone(params, config, [1], LOGITS[:, 2])
+class MaxEngine:
+    """Two slots. The logits are those of the step that a slot has reached. Its own token is always -5."""
+
+    max_concurrent_decodes, max_prefill_length = 2, 4
+    config = SimpleNamespace(max_target_length=10, return_log_prob=True)
+
+    def init_decode_state(self):
+        return {"generated_tokens": np.zeros((2, 1), np.int32), "tokens": np.zeros((2, 1), np.int32)}
+
+    def prefill(self, params, padded_tokens, true_length, algorithm):
+        assert padded_tokens.tolist() == [1, 0, 0, 0] and true_length == 1
+        return {
+            "logits": params[0, :1, None],
+            "generated_tokens": np.int32([[0]]),
+            "tokens": np.int32([[-5]]),
+        }, None
+
+    def insert(self, prefix, state, slot):
+        return {
+            name: jnp.asarray(state[name]).at[slot].set(prefix[name][0]) for name in self.init_decode_state()
+        }
+
+    def generate(self, params, state, algorithm):
+        steps = state["generated_tokens"] + 1
+        return {"logits": params[steps, 0], "generated_tokens": steps, "tokens": np.full((2, 1), -5)}, None
+
+
+def test_maxtext_refuses_what_its_engine_cannot_hold():
+    server = maxtext.PooledEngine(MaxEngine(), LOGITS, js.SamplerConfig(vocab_size=104, pin={"logprobs"}))
+    params = js.SamplingParams(seed=1, max_tokens=6, detokenize=False)
+    for name, changes, prompt in [
+        ("prompt_ids", {}, [1] * 5),
+        ("max_tokens", {"max_tokens": 7}, [1]),
+        ("prompt_logprobs", {"prompt_logprobs": 0}, [1]),
+        ("presence_penalty", {"presence_penalty": 1}, [1]),
+    ]:
+        with pytest.raises(js.ParameterError, match=name):
+            server.add("a", params.clone(**changes), prompt)
+    assert server.pool.num_unfinished == 0
+
+
+@pytest.mark.slow
+def test_maxtext_gets_the_pools_tokens_and_a_failed_slot_is_not_valid():
+    config, logits = js.SamplerConfig(vocab_size=104, max_model_len=40, pin={"logprobs"}), LOGITS.copy()
+    logits[4] = np.nan
+    server, params = (
+        maxtext.PooledEngine(MaxEngine(), logits, config),
+        js.SamplingParams(temperature=2, seed=1),
+    )
+    server.add("a", params.clone(max_tokens=None, detokenize=False), [1])
+    (started,), expected = server.pool.fill(), alone(params, config, [1], LOGITS[:4, 0])
+    for step in range(5):
+        pending, result = server.generate() if step else server.prefill(started)
+        (sent,) = server.pool.collect(pending)
+        assert result.data[:, 1].tolist() == [step < 4] + [0] * bool(step)
+        if step < 4:
+            assert result.data[0].tolist() == [expected[step], 1, step]
+            assert server.decode_state["tokens"][0, 0] == expected[step]
+            logprob = scipy.special.log_softmax(LOGITS[step, 0])[expected[step]]
+            np.testing.assert_allclose(result.log_prob[0, 0], logprob, rtol=1e-5)
+    assert (sent.outputs[0].token_ids, sent.outputs[0].stop_reason) == (expected, "INVALID_LOGITS")
 
 
 def test_tunix_sample_top_p_inside_a_while_loop():
@@ -199,7 +489,7 @@ def test_tunix_sample_top_p_inside_a_while_loop():
 
     def body(carry):
         step, tokens, logprobs = carry
-        token, logprob = page.sample_top_p(logits[step], jax.random.fold_in(KEY, step), 0.7, 0.9, None, True)
+        token, logprob = tunix.sample_top_p(logits[step], jax.random.fold_in(KEY, step), 0.7, 0.9, None, True)
         return step + 1, tokens.at[step].set(token), logprobs.at[step].set(logprob)
 
     start = 0, np.zeros((6, 4), np.int32), np.zeros((6, 4), np.float32)
@@ -209,3 +499,30 @@ def test_tunix_sample_top_p_inside_a_while_loop():
         assert tokens[step].tolist() == expected.tolist()
         uncut = scipy.special.log_softmax(rows / 0.7, axis=-1)
         np.testing.assert_allclose(logprobs[step], uncut[range(4), expected], rtol=1e-4)
+
+
+def test_tunix_records_drawn_logprobs_kept_ids_and_a_failed_row():
+    logits = LOGITS.copy()
+    logits[:, :, 0], logits[2, 1], logits[5] = -np.inf, np.nan, np.nan  # The last step is past the buffers.
+    out = tunix.Sampler(logits, eos=0, logprobs="drawn", max_kept=6)(KEY, 0.7, top_p=1.0, top_k=4)
+    assert out.status.tolist() == [js.Status.OK, js.Status.INVALID_LOGITS, js.Status.OK, js.Status.OK]
+    assert out.tokens[1, 2] == 0 and (out.kept_ids[1, 2:] == -1).all() and out.kept_ids.shape == (4, 5, 6)
+    for step in range(5):
+        tokens = js.reference.draw(
+            jax.random.fold_in(KEY, step), logits[step], temperature=0.7, top_k=4
+        ).tokens
+        for row in [0, 2, 3] + [1] * (step < 2):
+            kept = np.argsort(-logits[step, row])[:4].tolist()
+            assert out.tokens[row, step] == tokens[row] and out.kept_ids[row, step].tolist() == [
+                *kept,
+                -1,
+                -1,
+            ]
+            expected = scipy.special.log_softmax(logits[step, row, kept] / 0.7)[kept.index(tokens[row])]
+            np.testing.assert_allclose(out.logprobs[row, step], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "options"), [("top_k", {"max_kept": 3}), ("logprobs", {"logprobs": "raw"})])
+def test_tunix_refuses_before_it_draws(name, options):
+    with pytest.raises(js.ParameterError, match=name):
+        tunix.Sampler(LOGITS, eos=0, **options)(KEY, 0.7, top_p=1.0, top_k=4)
