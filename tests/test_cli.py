@@ -258,7 +258,8 @@ def test_each_method_has_flags_under_its_own_names_and_those_of_llama_cpp():
     assert overridden == js.SamplingParams(max_tokens=4, top_k=5, typical_p=0.6)
 
 
+@pytest.mark.slow
 def test_dry_takes_its_default_breakers_from_the_models_tokenizer(run):
-    argv = "hi", "--temperature", "0", "--max-tokens", "20"
+    argv = "hi", "--temperature", "0", "--max-tokens", "20", "--config", '{"pin": ["dry"]}'
     plain, penalised = run(*argv), run(*argv, "--dry-multiplier", "50", "--dry-allowed-length", "0")
     assert plain[0] == penalised[0] == 0 and plain[1] != penalised[1]

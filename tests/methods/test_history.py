@@ -11,6 +11,7 @@ import jaxsample as js
 from jaxsample import plot, processors
 from jaxsample._draw.xla import repeats
 from tests import conformance
+from tests.generation.toy import speller
 from tests.implementations import NATIVE, preferred
 
 EACH = [NATIVE, pytest.param("xla", marks=pytest.mark.slow)]
@@ -109,6 +110,7 @@ def test_mixed_requests_give_the_tokens_of_the_reference(way):
         np.testing.assert_array_equal(actual.tokens, expected.tokens)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", EACH)
 def test_every_short_history_gets_the_exact_penalties(way):
     histories = [list(ids) for length in range(9) for ids in itertools.product([0, 1], repeat=length)]
@@ -232,3 +234,28 @@ def test_dry_has_gradients():
 
     by_logits, *by_settings = jax.grad(total, (0, 1, 2))(np.zeros(4, np.float32), 0.5, 2.0)
     assert (by_logits.tolist(), by_settings) == ([1] * 4, [-2, -0.5])
+
+
+@pytest.mark.slow
+def test_generate_and_rollout_apply_both_methods_and_the_default_breakers():
+    model, prompts = speller(), [[104, 105, 58, 104, 105]] * 3
+    fields = [{}, {"no_repeat_ngram_size": 1}, {"dry_multiplier": 50, "dry_allowed_length": 0}]
+    requests = [js.SamplingParams(temperature=0, max_tokens=24, ignore_eos=True, **own) for own in fields]
+    config = model.sampler_config.clone(pin=False)
+    results = js.generate(model, prompts, requests, config=config)
+    plain, banned, penalised = (list(result.outputs[0].token_ids) for result in results)
+    assert len(set(banned) - set(prompts[0])) == 24 and plain not in (banned, penalised)
+
+    batch = js.compile_params(requests, config, tokenizer=model.tokenizer)
+    rolled = js.rollout(model, js.Tokens.from_lists(prompts), batch, max_tokens=24)
+    assert rolled.output.ids.tolist() == [plain, banned, penalised]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", EACH)
+def test_vmap_and_64_bit_mode_change_no_token(way):
+    call = random_call(3, rows=32)
+    expected = js.reference.sample(*call).tokens
+    with preferred(way), jax.enable_x64(True):
+        halves = jax.tree.map(lambda leaf: np.reshape(leaf, (2, 16, *leaf.shape[1:])), call)
+        np.testing.assert_array_equal(jax.vmap(js.sample)(*halves).tokens.ravel(), expected)

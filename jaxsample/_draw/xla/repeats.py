@@ -67,7 +67,7 @@ def _copy_lengths(ids: jax.Array, size: jax.Array, longest: jax.Array) -> jax.Ar
     far each open shift follows the first `p` ids, repeated. Shift 0 does so up to some point, and a shift
     that stops sooner is settled. The others stay open, with at least `p` more ids known.
 
-    Ordinary text and loops take two or three passes. `known` grows at least as the Fibonacci numbers do,
+    A loop is settled as soon as `p` is its period. `known` grows at least as the Fibonacci numbers do,
     so no list takes more than a logarithmic number.
     """
     places = jnp.arange(ids.shape[1], dtype=jnp.int32)[None]
