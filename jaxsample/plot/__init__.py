@@ -1,10 +1,13 @@
-"""Seeing a draw. Each call returns data that prints as a table, and that a notebook shows as a picture.
+"""Tables and figures that show what the sampler does with a row of logits.
 
-Only the figures need the `plot` extra.
+Each function returns data that prints as a table, and that a notebook shows as a picture. Only the figures
+need the `plot` extra.
 """
 
 from jaxsample.plot._explain import explain
-from jaxsample.plot._shade import shade
-from jaxsample.plot._sweep import sweep
+from jaxsample.plot._explanation import Explanation
+from jaxsample.plot._records import Candidate, Stage
+from jaxsample.plot._shade import ShadedText, shade
+from jaxsample.plot._sweep import Sweep, sweep
 
-__all__ = ["explain", "shade", "sweep"]
+__all__ = ["Candidate", "Explanation", "ShadedText", "Stage", "Sweep", "explain", "shade", "sweep"]

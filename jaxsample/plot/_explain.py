@@ -1,8 +1,8 @@
 """Explaining one token."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,8 +14,9 @@ from jaxsample._generation.inputs import read_count
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.sampling import SamplingParams
 from jaxsample._text.detokenizer import Detokenizer
-from jaxsample._text.tokenizer import backend_of
-from jaxsample.plot._explanation import Candidate, Explanation, Method, Stage
+from jaxsample._text.tokenizer import AnyTokenizer, backend_of
+from jaxsample.plot._explanation import Explanation, Method
+from jaxsample.plot._records import Candidate, Stage, gumbel_terms
 from jaxsample.plot._step import Snapshot, Step, check_params, run_step
 from jaxsample.reference._arithmetic import Floats, log2
 from jaxsample.reference._filters import Filters, order
@@ -31,14 +32,14 @@ def explain(
     output_ids: Sequence[int] = (),
     *,
     key: jax.Array | None = None,
-    tokenizer: Any = None,
+    tokenizer: AnyTokenizer | None = None,
     grammar_mask: ArrayLike | None = None,
     top: int = 8,
     processor_state: ProcessorState | None = None,
 ) -> Explanation:
     """Shows how a request gets its next token: what each stage keeps and cuts, and why the winner wins.
 
-    The token is that of `sample`. It is worked out in NumPy, so there is no sampler to compile.
+    The token is the one that `sample` returns. It is computed in NumPy, so no sampler is compiled.
 
     Args:
         logits: One row, `[V]`.
@@ -66,13 +67,23 @@ def explain(
     check_params(params)
     top = read_count("top", top, 1, _MAX_TOP)
     backend = None if tokenizer is None else backend_of(tokenizer)
-    given = {"key": key, "tokenizer": backend, "grammar_mask": grammar_mask}
-    step = run_step(logits, params, config, prompt_ids, output_ids, **given, processor_state=processor_state)
+    step = run_step(
+        logits,
+        params,
+        config,
+        prompt_ids,
+        output_ids,
+        key=key,
+        tokenizer=tokenizer,
+        grammar_mask=grammar_mask,
+        processor_state=processor_state,
+    )
     history, snapshots = step.request.history, step.snapshots
     detokenizer = None if backend is None else Detokenizer(backend, history.prompt + history.output)
     method = _method(step, params)
-    race = _race(step, method)
-    leaders = _leaders(step, method, race)
+    scores = _scores(step, method)
+    log_total = math.log(np.nansum(np.exp2(-scores[0].astype(np.float64)))) if method else 0.0
+    leaders = _leaders(step, method, scores)
 
     ranks = np.argsort(order(snapshots[0].logits)) + 1
     probabilities = [snapshot.probabilities() for snapshot in snapshots]
@@ -81,14 +92,15 @@ def explain(
         is_in = [snapshot.logits[token] != -np.inf for snapshot in snapshots]
         chances = (p[token].item() if kept else None for p, kept in zip(probabilities, is_in, strict=True))
         cut_by = None if is_in[-1] else _last_cut(snapshots, is_in)
-        depth, noise, score = (None if np.isnan(x) else x.item() for x in race[:, token])
+        depth, noise, score = (None if np.isnan(x) else x.item() for x in scores[:, token])
         text = detokenizer.peek(token) if detokenizer else None
-        return Candidate(token, text, int(ranks[token]), tuple(chances), cut_by, depth, noise, score)
+        logprob = None if depth is None else -depth * math.log(2) - log_total
+        return Candidate(token, text, int(ranks[token]), tuple(chances), cut_by, depth, noise, score, logprob)
 
     shown = sorted({*leaders, *_notable(snapshots, top)}, key=lambda token: ranks[token])
     candidates = {token: candidate(token) for token in shown}
     winner, runner_up = [*map(candidates.get, leaders), None, None][:2]
-    stages = tuple(_stage(snapshot, params) for snapshot in snapshots)
+    stages = tuple(_stage(snapshot, step, params) for snapshot in snapshots)
     return Explanation(
         token=winner.token if winner else 0,
         status=step.status,
@@ -113,25 +125,25 @@ def _method(step: Step, params: SamplingParams) -> Method | None:
     return "race" if step.request.watermark_noise() is None else "watermark"
 
 
-def _race(step: Step, method: Method | None) -> Floats:
+def _scores(step: Step, method: Method | None) -> Floats:
     """`[3, V]`: each token's depth, noise and score; NaN where it has none."""
     request, logits = step.request, step.snapshots[-1].logits
-    depth, noise, score = race = np.full((3, len(logits)), np.nan, np.float32)
+    depth, noise, score = scores = np.full((3, len(logits)), np.nan, np.float32)
     if method is not None:
         ids = np.flatnonzero(logits > -np.inf)
         depth[ids] = Filters(step.snapshots[-1].temperature).depth(logits[ids])
     if method in ("race", "watermark"):
         noise[ids] = log2(request.noise()(ids))
         score[:] = depth + noise
-    return race
+    return scores
 
 
-def _leaders(step: Step, method: Method | None, race: Floats) -> list[int]:
+def _leaders(step: Step, method: Method | None, scores: Floats) -> list[int]:
     """The winner and the runner-up, as far as they exist."""
     if method is None:
         return []
     winner, logits = step.request.token(step.row), step.snapshots[-1].logits
-    ranked = order(logits if method == "greedy" else -race[2])
+    ranked = order(logits if method == "greedy" else -scores[2])
     others = ranked[(ranked != winner) & (logits[ranked] > -np.inf)]
     return [winner] if method == "replay" else [winner, *others[:1].tolist()]
 
@@ -139,7 +151,7 @@ def _leaders(step: Step, method: Method | None, race: Floats) -> list[int]:
 def _notable(snapshots: list[Snapshot], top: int) -> Iterator[int]:
     """The first tokens after each stage, the first NaN, and the first token that each stage cuts."""
     orders = [order(snapshot.logits) for snapshot in snapshots]
-    for (_, logits, _), ranked in zip(snapshots, orders, strict=True):
+    for logits, ranked in zip((snapshot.logits for snapshot in snapshots), orders, strict=True):
         yield from ranked[logits[ranked] > -np.inf][:top].tolist()
         yield from np.flatnonzero(np.isnan(logits))[:1].tolist()
     for (before, after), ranked in zip(itertools.pairwise(snapshots), orders, strict=False):
@@ -152,10 +164,26 @@ def _last_cut(snapshots: list[Snapshot], is_in: list[bool]) -> str:
     return next(snapshot.stage for index, snapshot in enumerate(snapshots) if not any(is_in[index:]))
 
 
-def _stage(snapshot: Snapshot, params: SamplingParams) -> Stage:
-    value = params._non_default().get(snapshot.stage)
-    kept = int((snapshot.logits != -np.inf).sum())
-    return Stage(snapshot.stage, value if type(value) in (int, float) else None, kept)
+def _stage(snapshot: Snapshot, step: Step, params: SamplingParams) -> Stage:
+    kept, settings = int((snapshot.logits != -np.inf).sum()), snapshot.settings(params)
+    if snapshot.processor is not None:
+        return Stage(snapshot.stage, None, kept, settings)
+    value = settings.get(snapshot.stage)
+    return Stage(
+        snapshot.stage, None if isinstance(value, str) else value, kept, settings, _note(snapshot, step)
+    )
+
+
+def _note(snapshot: Snapshot, step: Step) -> str:
+    """What a method decided at this step, which its settings alone do not show."""
+    match snapshot.stage:
+        case "dynatemp_range":
+            return f"chose temperature {snapshot.temperature:.3g}"
+        case "xtc_probability":
+            return "off at this step" if step.request.filters.xtc_threshold == math.inf else "on at this step"
+        case "mirostat":
+            return f"cuts at {step.request.filters.mirostat_mu:.3g} bits"
+    return ""
 
 
 def _reason(
@@ -170,9 +198,15 @@ def _reason(
     if method == "greedy":
         lead = f"is {other.depth:.3g} bits likelier than" if other.depth else "has a lower id than its equal,"
         return f"{winner.label} is the greedy choice: it {lead} {other.label}."
-    race = "the race on the watermark's noise" if method == "watermark" else "the race"
-    return f"{winner.label} wins {race}: {_sum(winner)}, against {_sum(other)} for {other.label}."
+    noise = "watermark noise" if method == "watermark" else "noise"
+    return (
+        f"{winner.label} wins by the Gumbel-max trick. "
+        f"Its logprob plus {noise} is {_sum(winner)}, against {_sum(other)} for {other.label}."
+    )
 
 
 def _sum(candidate: Candidate) -> str:
-    return f"depth {candidate.depth:.2f} + noise {candidate.noise:.2f} = {candidate.score:.2f}"
+    terms = gumbel_terms(candidate)
+    assert terms is not None
+    logprob, gumbel, total = terms
+    return f"{logprob:.2f} {'-' if gumbel < 0 else '+'} {abs(gumbel):.2f} = {total:.2f}"

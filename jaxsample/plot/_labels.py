@@ -1,8 +1,12 @@
 """Tokens and numbers as short text, with no character that could control its display."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from itertools import starmap
 
 _LONGEST = 20
+# A float64 sum of all probabilities may fall this far short of 1.
+_ROUNDING = 1e-12
 
 
 def token_label(token: int, text: str | None) -> str:
@@ -17,7 +21,21 @@ def escape(character: str) -> str:
 
 
 def percent(probability: float) -> str:
-    return "<0.1%" if 0 < probability < 0.001 else f"{probability:.1%}".replace("nan%", "NaN")
+    """A percentage with at least two significant digits, so that tail probabilities can be told apart."""
+    if math.isnan(probability):
+        return "NaN"
+    if 0 < probability < 0.00995:
+        return f"{100 * probability:#.2g}%"
+    return ">99.9%" if 0.9995 <= probability < 1 - _ROUNDING else f"{probability:.1%}"
+
+
+def assignment(name: str, value: float | str) -> str:
+    return f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}"
+
+
+def call(name: str, arguments: Mapping[str, float | str]) -> str:
+    """Such as `Boost(token=7, amount=2)`, or the name alone if there are no arguments."""
+    return f"{name}({', '.join(starmap(assignment, arguments.items()))})" if arguments else name
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

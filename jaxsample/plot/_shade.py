@@ -6,7 +6,7 @@ import math
 import unicodedata
 from collections.abc import Mapping, Sequence
 from itertools import starmap
-from typing import Any
+from typing import TypeVar
 
 from jaxsample._params.errors import ParameterError
 from jaxsample._text.logprobs import Position
@@ -16,23 +16,24 @@ from jaxsample.plot._labels import escape, percent, table, token_label
 _DARKEST = math.log(0.001)
 _LEGEND = (1, 0.5, 0.1, 0.01, 0.001)
 _MAX_ALTERNATIVES = 20
-# Embeddings, overrides and isolates would turn the text around them.
-_TURNS = frozenset(["LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"])
+# Unicode's embeddings, overrides and isolates would change the direction of the text around them.
+_DIRECTION_CONTROLS = frozenset(["LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"])
 # MathJax, which would typeset `$x$`, passes over these classes, and over `pre`.
 _BLOCK = '<pre class="tex2jax_ignore mathjax_ignore" style="white-space:pre-wrap;line-height:1.6">{}</pre>'
 
+Caption = TypeVar("Caption")
 Scored = list[tuple[int, Position]]
 Outputs = RequestOutput | CompletionOutput | Sequence[RequestOutput | CompletionOutput]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class ShadedText:
-    """What `shade` returns. It prints as a table of tokens."""
+    """What `shade` returns. A notebook shows it as shaded text, and it prints as a table of tokens."""
 
     _outputs: list[tuple[str, Scored]]  # Each with its caption: a whole line, or nothing.
 
     def html(self) -> str:
-        """A fragment for any page: ASCII, with no script and no style sheet."""
+        """An HTML fragment to put in any page. It is ASCII, and needs no script or style sheet."""
         blocks = [
             (caption and f"<b>{html.escape(caption)}</b>") + "".join(starmap(_token_span, output))
             for caption, output in self._outputs
@@ -51,7 +52,7 @@ class ShadedText:
         )
 
 
-def shade(outputs: Outputs | Mapping[Any, Outputs]) -> ShadedText:
+def shade(outputs: Outputs | Mapping[Caption, Outputs]) -> ShadedText:
     """Shows generated text with its less likely tokens darker, and each token's alternatives on hover.
 
     Args:
@@ -74,11 +75,11 @@ def shade(outputs: Outputs | Mapping[Any, Outputs]) -> ShadedText:
     return ShadedText([(_caption(key), _scored(out)) for key, group in groups for out in _completions(group)])
 
 
-def _caption(key: Any) -> str:
+def _caption(key: object) -> str:
     return str(key) and f"{_visible(str(key))}\n"
 
 
-def _completions(outputs: Any) -> list[CompletionOutput]:
+def _completions(outputs: object) -> list[CompletionOutput]:
     match outputs:
         case CompletionOutput():
             return [outputs]
@@ -121,9 +122,8 @@ def _visible(text: str) -> str:
         if character == "\n":
             return "\N{DOWNWARDS ARROW WITH CORNER LEFTWARDS}\n"
         is_control = unicodedata.category(character) in ("Cc", "Cs") and character != "\t"
-        return (
-            escape(character) if is_control or unicodedata.bidirectional(character) in _TURNS else character
-        )
+        changes_direction = unicodedata.bidirectional(character) in _DIRECTION_CONTROLS
+        return escape(character) if is_control or changes_direction else character
 
     return "".join(map(show, text)) or "\N{DOTTED CIRCLE}"
 

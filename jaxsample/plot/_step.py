@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxsample._draw.masks import mask_words
 from jaxsample._draw.processor_state import ProcessorState
@@ -14,22 +15,33 @@ from jaxsample._params.config import SamplerConfig
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.internal import unchecked_clone
 from jaxsample._params.sampling import SamplingParams
+from jaxsample._processors.built_in import BuiltInProcessor
+from jaxsample._processors.chain import flatten
 from jaxsample._sampler.compile import compile_params
 from jaxsample._sampler.sample import process
+from jaxsample._text.tokenizer import AnyTokenizer
 from jaxsample._tokens import Tokens, token_array
+from jaxsample.plot._settings import Settings, field_settings, processor_name, processor_settings
 from jaxsample.reference._arithmetic import Floats
 from jaxsample.reference._draw import checked_logits
 from jaxsample.reference._filters import only, status_of
 from jaxsample.reference._request import Request
 from jaxsample.reference._sample import each_request
+from jaxsample.reference._transforms import STAGES
 
 
 class Snapshot(NamedTuple):
-    """A row `[V]` after one stage, and the temperature that applies to it by then."""
+    """A row `[V]` after one stage, the temperature by then, and the processor if the request listed it."""
 
     stage: str
     logits: Floats
     temperature: float = 1.0
+    processor: BuiltInProcessor | None = None
+
+    def settings(self, params: SamplingParams) -> Settings:
+        if self.processor is None:
+            return field_settings(self.stage, params)
+        return processor_settings(self.processor)
 
     def probabilities(self) -> np.ndarray:
         """float64 `[V]`: all 0 if no token is left, and all NaN if the row is invalid."""
@@ -62,15 +74,15 @@ class Step:
 
 
 def run_step(
-    logits: Any,
+    logits: ArrayLike,
     params: SamplingParams,
     config: SamplerConfig | None,
     prompt_ids: Sequence[int],
     output_ids: Sequence[int],
     *,
-    key: Any,
-    tokenizer: Any,
-    grammar_mask: Any,
+    key: jax.Array | None,
+    tokenizer: AnyTokenizer | None,
+    grammar_mask: ArrayLike | None,
     processor_state: ProcessorState | None = None,
 ) -> Step:
     """Checks one row's arguments and runs its stages. A host processor is called once."""
@@ -91,16 +103,30 @@ def run_step(
     snapshots = [Snapshot("model", first)]
 
     def watch(name: str, row: Floats) -> None:
-        snapshots.append(Snapshot(name.rpartition("<locals>.")[2], row))
+        snapshots.append(Snapshot(name, row))
 
     status, _, row = request.rows(first, watch)
+    if (
+        status not in (Status.MISSING_MASK, Status.INVALID_SETTINGS)
+        and status_of(first) != Status.INVALID_LOGITS
+    ):
+        _name_processors(snapshots, request, params)
     if status == Status.OK:
         _, *stages = request.filters.stages(row)
         snapshots += [Snapshot(name, only(row, ids), temperature) for name, ids, temperature in stages]
     return Step(request, status, row, snapshots)
 
 
-def check_params(params: Any) -> None:
+def _name_processors(snapshots: list[Snapshot], request: Request, params: SamplingParams) -> None:
+    """Finds the request's own processors by their place, since one may have the name of a field."""
+    later_fields = STAGES[STAGES.index("logits_processors") + 1 :]
+    end = len(snapshots) - sum(request.feature(field) is not None for field in later_fields)
+    processors = flatten(params.logits_processors)
+    for place, processor in enumerate(processors, end - len(processors)):
+        snapshots[place] = snapshots[place]._replace(stage=processor_name(processor), processor=processor)
+
+
+def check_params(params: object) -> None:
     if not isinstance(params, SamplingParams):
         raise ParameterError("params", params, "is not a SamplingParams. Pass one request.")
 
@@ -112,7 +138,7 @@ def _one_row(name: str, array: np.ndarray) -> np.ndarray:
     return array.reshape(1, -1)
 
 
-def _checked_mask(grammar_mask: Any, config: SamplerConfig) -> np.ndarray:
+def _checked_mask(grammar_mask: ArrayLike, config: SamplerConfig) -> np.ndarray:
     mask, words = _one_row("grammar_mask", np.asarray(grammar_mask)), mask_words(config.vocab_size)
     if mask.dtype not in (np.int32, np.uint32) or mask.size < words:
         rule = f"is {mask.dtype}[{mask.size}]. Pass packed int32 [{words}], a bit for each token."

@@ -1,3 +1,4 @@
+import functools
 import re
 import sys
 
@@ -5,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 import jaxsample as js
 from jaxsample import plot
@@ -53,6 +55,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 def test_it_agrees_with_the_sampler_on_every_kind_of_request():
     cases = CASES * 4
     rng, count = np.random.default_rng(0), len(cases)
@@ -71,6 +74,9 @@ def test_it_agrees_with_the_sampler_on_every_kind_of_request():
         assert chance == pytest.approx(np.exp(out.logprobs.values[row, 0]), rel=1e-4)
         if draw.winner.score is not None:
             scores = sorted(c.score for c in draw.candidates if c.score is not None)
+            assert draw.winner.logprob == pytest.approx(out.logprobs.values[row, 0], abs=1e-4)
+            contest = [c for c in draw.candidates if c.gumbel is not None]
+            assert max(contest, key=lambda c: c.logprob + c.gumbel) is draw.winner
             assert scores[:2] == [c.score for c in (draw.winner, draw.runner_up) if c]
             assert draw.winner.score == pytest.approx(draw.winner.depth + draw.winner.noise, abs=1e-5)
 
@@ -91,6 +97,7 @@ def test_the_runner_up_is_the_token_that_wins_without_the_winner():
         assert without.token == draw.runner_up.token
 
 
+@pytest.mark.slow
 def test_the_stages_are_the_samplers_in_its_order():
     params, mask = P(seed=0, **FILTERS, **TRANSFORMS), np.full(7, -1, np.int32)
     names = [stage.name for stage in plot.explain(np.zeros(V), params, CONFIG, grammar_mask=mask).stages]
@@ -142,7 +149,7 @@ def test_a_forced_token_comes_back_from_its_cut():
         ([0.0, -np.inf], P(seed=0, allowed_token_ids=[1]), "'allowed_token_ids' keeps no token"),
         (FIVE, P(seed=0, logits_processors=[lambda _, x: x * jnp.nan]), "'<lambda>' gives NaN"),
         (FIVE, P(seed=0, structured_outputs={"choice": ["a"]}), "Pass grammar_mask="),
-        ([3e38, -3e38], P(seed=0, temperature=0.01), "#0 wins the race"),
+        ([3e38, -3e38], P(seed=0, temperature=0.01), "#0 wins by the Gumbel-max trick"),
     ],
 )
 @pytest.mark.filterwarnings("error")
@@ -171,7 +178,7 @@ def test_token_text_stays_text():
 
     figure = draw.figure()
     figure.draw_without_rendering()
-    texts = {text.get_text(): text for text in figure.axes[0].texts}
+    texts = {text.get_text(): text for text in figure.axes[0].get_yticklabels()}
     assert {"'$x$'", r"'a\nb\r'", r"'\x1b[31mred\x00'", r"'\u65e5\u672c\U0001f9a4'", f"#{HALF}"} <= set(texts)
     assert not texts["'$x$'"].get_parse_math()
     assert all(figure.bbox.x0 <= text.get_window_extent().x0 for text in texts.values())
@@ -213,3 +220,44 @@ def test_only_the_figure_needs_matplotlib_and_it_says_what_to_install(monkeypatc
         assert "top_k" in repr(data)
         with pytest.raises(ModuleNotFoundError, match=r"pip install 'jaxsample\[plot\]'"):
             data.figure()
+
+
+def top_k(output, logits, scale):
+    return logits * scale
+
+
+def test_a_processor_shows_its_own_values_even_if_it_has_a_fields_name():
+    own = [js.processors.MinP(np.float32(0.1)), functools.partial(top_k, scale=2), js.on_host(halve)]
+    params = P(seed=0, top_k=3, logit_bias={4: 1.5}, logits_processors=own, thinking_token_budget=9)
+    draw = plot.explain(np.zeros(V), params, CONFIG)
+    assert [(stage.name, stage.value, stage.settings) for stage in draw.stages[2:]] == [
+        ("logit_bias", None, {"logit_bias": "{4: 1.5}"}),
+        ("MinP", None, {"min_p": 0.1}),
+        ("top_k", None, {"scale": 2}),
+        ("on_host", None, {"function": "halve"}),
+        ("thinking_token_budget", 9, {"thinking_token_budget": 9}),
+        ("top_k", 3, {"top_k": 3}),
+    ]
+    assert "MinP(min_p=0.1), top_k(scale=2)" in repr(draw)
+
+
+def test_a_method_says_what_it_decided_at_this_step():
+    params = P(seed=0, dynatemp_range=0.5, xtc_probability=1, mirostat=2, mirostat_tau=3)
+    notes = [stage.note for stage in plot.explain(np.zeros(4), params).stages[1:]]
+    assert notes == ["chose temperature 1.5", "on at this step", "cuts at 6 bits"]
+
+
+def test_tail_probabilities_are_told_apart():
+    draw = plot.explain(np.log([1, 4e-4, 2e-5, 3e-9]), P(temperature=0))
+    cells = [line.split()[2] for line in repr(draw).splitlines()[3:]]
+    assert cells == [">99.9%", "0.040%", "0.0020%", "3.0e-07%"]
+
+
+def test_it_draws_the_gumbel_max_trick_into_the_callers_axes():
+    draw, figure = plot.explain(FIVE, P(seed=1, top_k=3)), Figure()
+    untouched, own = figure.subplots(1, 2)
+    assert draw.figure([None, own]) is figure and not untouched.has_data()
+    ends = [line.get_xdata().tolist() for line in own.lines[:6:2]]
+    assert ends == [[c.logprob, c.logprob + c.gumbel] for c in draw.candidates[:3]]
+    with pytest.raises(js.ParameterError, match="axes="):
+        draw.figure(figure)

@@ -1,13 +1,24 @@
+import flax.struct
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.stats
+from matplotlib.figure import Figure
 
 import jaxsample as js
 from jaxsample import plot
 
 CHANCES = np.array([0.5, 0.25, 0.125, 0.125])
 LOGITS = np.log(CHANCES)
+
+
+@flax.struct.dataclass
+class Boost:
+    token: int
+    amount: float
+
+    def __call__(self, output, logits):
+        return logits.at[self.token].add(self.amount)
 
 
 def bits(weights):
@@ -54,6 +65,8 @@ def test_the_figure_draws_the_data_in_rising_order():
         ("topp", (LOGITS, "topp", [0.5])),
         ("top_p", (LOGITS, "top_p", [0.5, 0.0])),
         ("setting", (LOGITS, [0.5], "top_p")),
+        ("setting", (LOGITS, js.processors.TopK(2), [1])),
+        ("setting", (LOGITS, Boost, [1])),
         ("values", (LOGITS, "top_p", 0.5)),
         ("values", (LOGITS, "top_p", [])),
         ("values", (LOGITS, "top_p", ["0.5"])),
@@ -66,3 +79,42 @@ def test_a_bad_argument_is_refused_by_name(name, arguments):
     with pytest.raises(js.ParameterError) as error:
         plot.sweep(*arguments)
     assert error.value.parameter == name
+
+
+def test_it_shows_the_fixed_settings_that_act_on_the_logits():
+    params = js.SamplingParams(temperature=0.8, top_k=3, max_tokens=5, logits_processors=[Boost(1, 0.5)])
+    sweep = plot.sweep(LOGITS, "top_k", [1, 2], params)
+    assert sweep.fixed == ("Boost(token=1, amount=0.5)", "temperature=0.8")
+    assert sweep.figure().get_suptitle() == "Fixed: Boost(token=1, amount=0.5), temperature=0.8"
+
+
+@pytest.mark.parametrize("setting", ["top_k", js.processors.TopK])
+def test_an_off_value_is_drawn_apart_from_the_curve(setting):
+    sweep = plot.sweep(LOGITS, setting, [0, 1, 2])
+    curve, level = sweep.figure().axes[0].lines
+    assert curve.get_xydata().tolist() == [[1, 1], [2, 2]]
+    assert (list(level.get_ydata()), level.get_label()) == ([4, 4], f"{sweep.setting}=0 (off)")
+
+
+def test_it_sweeps_one_value_of_a_processor():
+    sweep = plot.sweep(LOGITS, lambda x: Boost(1, x), [0, np.log(2)], off=0)
+    assert (sweep.setting, sweep.fixed, sweep.special) == ("Boost.amount", ("Boost.token=1",), ("off", ""))
+    assert sweep.entropy == pytest.approx([1.75, bits([4, 4, 1, 1])])
+
+
+def test_xtc_is_averaged_over_its_coin():
+    sweep = plot.sweep(LOGITS, "xtc_probability", [0, 0.25, 1], js.SamplingParams(xtc_threshold=0.2))
+    acted = np.array([0, 0.5, 0.25, 0.25])
+    assert (sweep.kept.tolist(), sweep.fixed) == ([4, 4, 3], ("xtc_threshold=0.2",))
+    assert sweep.entropy == pytest.approx([1.75, bits(0.75 * CHANCES + 0.25 * acted), 1.5])
+
+
+def test_two_sweeps_share_the_callers_axes():
+    figure = Figure()
+    axes = figure.subplots()
+    for temperature in (0.5, 2):
+        sweep = plot.sweep(LOGITS, "top_p", [0.3, 0.9], js.SamplingParams(temperature=temperature))
+        assert sweep.figure([None, None, axes]) is figure
+    legend = [text.get_text() for text in axes.get_legend().get_texts()]
+    assert legend == ["Fixed: temperature=0.5", "Fixed: temperature=2"]
+    assert axes.lines[0].get_color() != axes.lines[1].get_color()

@@ -16,13 +16,10 @@ import jaxsample as js
 from jaxsample import demo, plot
 from jaxsample._cli import flags
 from jaxsample._text.logprobs import FlatLogprobs, Logprob
-from jaxsample.plot._explanation import Candidate, Explanation, Stage
-from jaxsample.plot._shade import ShadedText
-from jaxsample.plot._sweep import Sweep
 
 PINNED = Path(__file__).with_name("public_api.txt")
 # Not exported, but calls return them, so their members are as permanent.
-RETURNED = (Logprob, FlatLogprobs, Explanation, Candidate, Stage, Sweep, ShadedText)
+RETURNED = (Logprob, FlatLogprobs)
 
 
 def exports():
