@@ -79,7 +79,8 @@ class DynamicTemperature(Method):
         entropy = jnp.log(total) - shard.sum((weights * gaps).sum(1)) / total
         ratio = entropy / jnp.log(jnp.maximum(count, 2).astype(jnp.float32))
         has_entropy = is_dynamic & (ratio > TINY)
-        power = jnp.where(has_entropy, jnp.where(has_entropy, ratio, one) ** exponent, exponent == 0)
+        power = jnp.where(has_entropy, ratio, one) ** exponent
+        power = jnp.where(has_entropy | (exponent == 0), power, zero)
         low = jnp.maximum(middle - spread, zero)
         return jnp.where(is_dynamic, low + (middle + spread - low) * power, middle)
 

@@ -10,6 +10,7 @@ import scipy.stats
 import jaxsample as js
 from jaxsample import plot, processors
 from tests.draw import rows
+from tests.generation.toy import toy
 from tests.implementations import NATIVE, preferred
 from tests.methods.mixed import EACH_METHOD, PIN, PROCESSORS, assert_same_result, random_request
 
@@ -193,6 +194,7 @@ def test_the_classic_rule_for_drafts_keeps_the_distribution_of_the_methods():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_fields", [True, False])
 def test_process_has_the_true_gradient_with_the_cut_held_constant(as_fields):
     fields = {"top_n_sigma": 2, "temperature": 0.9, "dynatemp_range": 0.5, "dynatemp_exponent": 0.7}
@@ -229,3 +231,46 @@ def test_explain_has_a_stage_for_each_method_and_gives_the_token_of_sample():
     listed = plot.explain(TABLE[0], js.SamplingParams(seed=1, logits_processors=PROCESSORS[5:]))
     assert [stage.name for stage in listed.stages] == ["model", "XTC", "Mirostat"]
     assert listed.token == decode({"logits_processors": PROCESSORS[5:]}, 1)[0]
+
+
+@pytest.mark.slow
+def test_the_pool_keeps_mirostats_state_through_a_preemption():
+    pool, tokens = js.RequestPool(PLAIN.clone(pin=PIN), 2), {}
+    for name in ("mirostat", "xtc"):
+        pool.add(name, js.SamplingParams(seed=1, max_tokens=8, detokenize=False, **EACH_METHOD[name]), [0])
+    for position in range(8):
+        if position == 3:
+            pool.preempt(0)
+        pool.fill()
+        for result in pool.collect(pool.step(TABLE[[position] * 2])):
+            tokens[result.request_id] = result.outputs[0].token_ids
+    assert tokens == {name: decode(EACH_METHOD[name]) for name in ("mirostat", "xtc")}
+
+
+@pytest.mark.slow
+def test_the_types_hold_inside_a_shard_map_and_under_strict_promotion():
+    config = PLAIN.clone(pin=PIN, processors=PROCESSORS, vocab_axis="v", stats=True)
+    mesh = jax.make_mesh((2, 4), ("d", "v"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
+
+    def step(state, logits, drafts):
+        return js.step(state, logits, drafts=drafts, draft_probs=logits[:, 1:])
+
+    specs = jax.P("d"), jax.P("d", None, "v"), jax.P("d")
+    with jax.set_mesh(mesh), jax.enable_x64(True), jax.numpy_rank_promotion("raise"):
+        state = jax.eval_shape(lambda: js.init_state(config, 4))
+        arguments = state, np.zeros((4, 2, SIZE), np.float32), np.zeros((4, 1), np.int32)
+        with jax.numpy_dtype_promotion("strict"):
+            after, _ = jax.eval_shape(jax.shard_map(step, in_specs=specs, out_specs=jax.P("d")), *arguments)
+    assert [leaf.dtype for leaf in jax.tree.leaves(after)] == [leaf.dtype for leaf in jax.tree.leaves(state)]
+
+
+@pytest.mark.slow
+def test_a_rollout_gives_the_tokens_of_generate():
+    model, prompts = toy(24, max_model_len=20), [[1, 2]] * len(EACH_METHOD)
+    requests = [js.SamplingParams(seed=1, max_tokens=6, **fields) for fields in EACH_METHOD.values()]
+    out = js.rollout(
+        model, js.Tokens.from_lists(prompts), js.compile_params(requests, model.sampler_config), 6
+    )
+    assert out.output.ids.tolist() == [
+        own.outputs[0].token_ids for own in js.generate(model, prompts, requests)
+    ]

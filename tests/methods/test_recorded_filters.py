@@ -13,6 +13,7 @@ CASES = [
     case for case in RECORDED["cases"] if not any("dry" in key or "ngram" in key for key in case["params"])
 ]
 WAYS = ["reference", NATIVE, pytest.param("xla", marks=pytest.mark.slow)]
+FORMS = [pytest.param(True, id="fields"), pytest.param(False, id="processors", marks=pytest.mark.slow)]
 
 
 @pytest.fixture(params=WAYS)
@@ -41,7 +42,7 @@ def as_processors(params):
     ]
 
 
-@pytest.mark.parametrize("as_fields", [True, False], ids=["fields", "processors"])
+@pytest.mark.parametrize("as_fields", FORMS)
 def test_process_gives_the_recorded_logits(library, as_fields):
     assert len(CASES) == 84
     fields = [c["params"] if as_fields else {"logits_processors": as_processors(c["params"])} for c in CASES]
@@ -52,7 +53,7 @@ def test_process_gives_the_recorded_logits(library, as_fields):
     np.testing.assert_allclose(actual, table("processed", CASES), rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("as_fields", [True, False], ids=["fields", "processors"])
+@pytest.mark.parametrize("as_fields", FORMS)
 def test_mirostat_keeps_what_llama_cpp_kept_at_every_step(library, as_fields):
     runs, requests, state = RECORDED["mirostat"], [], None
     for run in runs:

@@ -7,8 +7,8 @@ import re
 
 import jax
 
-from jaxsample._draw.pallas.call import draw
 from jaxsample._draw.pallas.launch import interpreter
+from jaxsample._draw.pallas.methods import draw
 
 __all__ = ["draw", "interpreter", "why_unavailable"]
 

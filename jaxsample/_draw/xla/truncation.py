@@ -134,7 +134,7 @@ class Truncation:
 
 def nucleus_limit(total: jax.Array, numerator: jax.Array) -> jax.Array:
     """Top-p keeps a token if the mass before it is less than this. It is not 0, so rank 0 is kept."""
-    return exact_sum.fraction(total, numerator).at[0].add(numerator == 0)
+    return exact_sum.fraction(total, numerator).at[0].add((numerator == 0).astype(jnp.int32))
 
 
 def rank(row: Row, token: Token) -> jax.Array:
