@@ -19,6 +19,8 @@ from jaxsample._params.sampling import RequestOutputKind, SamplingParams, Sampli
 from jaxsample._params.structured import StructuredOutputsParams
 from jaxsample._params.thinking import ThinkingMarkers
 from jaxsample._params.watermark import WatermarkConfig
+from jaxsample._pool.output import StartedOutput
+from jaxsample._pool.pending import PendingStep
 from jaxsample._pool.pool import RequestPool
 from jaxsample._pool.warm_up import warm_up
 from jaxsample._processors.chain import chain
@@ -32,6 +34,7 @@ from jaxsample._serving.state import State, admit, init_state, release
 from jaxsample._serving.step import step
 from jaxsample._serving.verify import verify
 from jaxsample._text.detector import WatermarkDetection, detect_watermark
+from jaxsample._text.logprobs import FlatLogprobs, Logprob
 from jaxsample._text.masks import grammar_mask
 from jaxsample._text.outputs import CompletionOutput, RequestOutput
 from jaxsample._text.stream import RequestStream
@@ -44,9 +47,12 @@ __all__ = [
     "Batch",
     "BeamSearchParams",
     "CompletionOutput",
+    "FlatLogprobs",
+    "Logprob",
     "Logprobs",
     "Model",
     "ParameterError",
+    "PendingStep",
     "ProcessorState",
     "RepetitionDetectionParams",
     "RequestOutput",
@@ -59,6 +65,7 @@ __all__ = [
     "SamplingParams",
     "SamplingType",
     "ScoredPrompt",
+    "StartedOutput",
     "State",
     "StatefulProcessor",
     "Stats",

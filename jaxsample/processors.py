@@ -1,4 +1,4 @@
-"""The built-in transforms, as processors: pytrees called as `f(prompt, output, logits)` on one row `[V]`."""
+"""The built-in processors. Each is a pytree, called as `f(prompt, output, logits)` on one row `[V]`."""
 
 from jaxsample._processors.allowed_ids import AllowedIds
 from jaxsample._processors.bad_words import BadWords

@@ -106,6 +106,7 @@ def test_beam_search_prints_the_best_first(run):
     ]
 
 
+@pytest.mark.slow
 def test_drafts_leave_the_text_as_it_was(run):
     argv = "hi", "--seed", "5", "-n", "4", "--params", '{"guided_regex": "[ab]{30}"}'
     assert run(*argv, "--drafts", "3") == run(*argv)
@@ -198,6 +199,7 @@ runpy.run_module("jaxsample", run_name="__main__")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("end", "status"),
     [

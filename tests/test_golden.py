@@ -14,7 +14,7 @@ from jaxsample import _self_test
 from jaxsample._self_test import checks, speed
 from jaxsample._self_test.cases import Case, all_cases, made_up_logits
 from jaxsample.reference import _arithmetic, _filters, _noise
-from tests.implementations import EACH, preferred
+from tests.implementations import NATIVE, preferred
 
 GOLDEN = checks.golden()
 NAMES = [name for name in GOLDEN if name != "arithmetic"]
@@ -35,7 +35,7 @@ def test_the_reference_gives_them():
     }
 
 
-@pytest.mark.parametrize("way", EACH)
+@pytest.mark.parametrize("way", [NATIVE, pytest.param("xla", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", NAMES)
 def test_each_implementation_gives_them_in_any_order_of_rows(name, way):
     case, golden = cases()[name], np.array(GOLDEN[name])
@@ -68,6 +68,7 @@ def test_the_head_would_show_a_lost_rounding():
     assert dataclasses.replace(cases()[DRAW], logits=unrounded).tokens(js.reference).tolist() != GOLDEN[DRAW]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "way"), [(SAMPLE, "xla"), (SMALL, None)])
 def test_they_hold_under_jaxs_flags(name, way):
     with contextlib.ExitStack() as stack:

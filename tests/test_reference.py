@@ -207,6 +207,7 @@ DUAL_KEY = js.WatermarkConfig(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "config", "has_mask"),
     [
@@ -229,6 +230,7 @@ def test_sample_agrees_with_the_reference_on_random_requests(name, config, has_m
         assert (expected.status == js.Status.OK).sum() > ROWS / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EACH)
 def test_process_keeps_the_references_tokens(name):
     rng, count, size = np.random.default_rng(1), 27, 150_001

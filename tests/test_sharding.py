@@ -75,6 +75,7 @@ def test_draw_on_a_mesh_gives_the_unsharded_tokens_to_every_device(kinds, spec, 
     assert result.tokens.is_fully_replicated
 
 
+@pytest.mark.slow
 def test_draw_inside_a_shard_map_folds_the_key_with_the_global_row():
     mesh = mesh_of(AUTO)
     f = jax.jit(jax.shard_map(draw, mesh=mesh, in_specs=(P(), P("d", "v"), P("d")), out_specs=P("d")))
@@ -102,6 +103,7 @@ def with_mask(f):
     return lambda *args: f(*args[:-1], grammar_mask=args[-1])
 
 
+@pytest.mark.slow
 def test_every_feature_of_sample_inside_a_shard_map():
     specs, rng = (P("d", "v"), *[P("d")] * 4), np.random.default_rng(0)
     f = jax.jit(jax.shard_map(with_mask(js.sample), mesh=mesh_of(AUTO), in_specs=specs, out_specs=P("d")))
@@ -114,7 +116,8 @@ def test_every_feature_of_sample_inside_a_shard_map():
         traffic.assert_same_logprobs(actual.logprobs, expected.logprobs)
 
 
-def test_every_transform_of_process_on_explicit_axes_in_lockstep():
+@pytest.mark.slow
+def test_every_transform_of_process_on_explicit_axes():
     mesh, rng = mesh_of(EXPLICIT), np.random.default_rng(1)
     for _ in range(10):
         logits, *others = random_call(rng)
@@ -142,6 +145,7 @@ def test_a_host_processor_is_called_once_with_the_whole_row():
     np.testing.assert_array_equal(seen, logits[:1, :VOCAB_SIZE])
 
 
+@pytest.mark.slow
 def test_slots_speculate_on_a_mesh_and_nothing_compiles_after_warm_up():
     config = js.SamplerConfig(
         vocab_size=VOCAB_SIZE, max_model_len=40, vocab_axis="v", pin={"frequency_penalty"}
@@ -178,6 +182,7 @@ def test_slots_speculate_on_a_mesh_and_nothing_compiles_after_warm_up():
     assert state.output.ids.tolist()[0][:7] == [*expected, -1]
 
 
+@pytest.mark.slow
 def test_the_classic_rule_gives_the_unsharded_tokens_on_explicit_axes():
     rng, config = np.random.default_rng(0), js.SamplerConfig(vocab_size=VOCAB_SIZE)
     batch = jax.device_get(js.compile_params([js.SamplingParams(seed=seed) for seed in range(32)], config))
@@ -191,6 +196,7 @@ def test_the_classic_rule_gives_the_unsharded_tokens_on_explicit_axes():
     assert actual.tokens.tolist() == expected and {row.count(-1) for row in expected} == {0, 1, 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("manual", "config"), [({"d", "v"}, CONFIG), ({"d"}, BARE), ({"v"}, BARE)])
 def test_a_step_passes_the_type_checks_of_a_callers_shard_map(manual, config):
     def own(*axes):
@@ -245,6 +251,7 @@ def test_the_count_of_bytes_sees_a_gather_and_a_loop():
     )
 
 
+@pytest.mark.slow
 def test_collectives_carry_under_2_percent_of_the_logits_bytes():
     """All rows run in lockstep, so each collective carries all 64, and every feature's branch is counted."""
     config = js.SamplerConfig(vocab_size=131072, vocab_axis="v", logprobs_mode="processed_logprobs")
@@ -257,6 +264,7 @@ def test_collectives_carry_under_2_percent_of_the_logits_bytes():
     assert 0 < share < 0.02
 
 
+@pytest.mark.slow
 def test_two_processes_draw_the_unsharded_tokens():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

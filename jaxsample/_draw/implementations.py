@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
+from jax.typing import DTypeLike
 
 from jaxsample._draw import xla
 from jaxsample._draw.id_lists import Segment
@@ -77,7 +78,7 @@ def _output_types(inputs: DrawInputs) -> DrawOutputs:
     """The outputs' shapes and dtypes."""
     rows, width = inputs.logits.values.shape
 
-    def array(dtype: Any, *shape: int) -> Any:
+    def array(dtype: DTypeLike, *shape: int) -> Any:
         return jax.ShapeDtypeStruct((rows, *shape), dtype)
 
     ranking = stats = None

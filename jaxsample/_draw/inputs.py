@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxsample._draw.mesh import AxisNames, full_width
 from jaxsample._params.config import MAX_VOCAB_SIZE
@@ -47,7 +48,7 @@ def checked_logits(logits: jax.Array, vocab_axis: AxisNames) -> jax.Array:
     return logits
 
 
-def per_row(name: str, value: Any, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+def per_row(name: str, value: Any, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     """A scalar, or one value a row, as an array of the rows' shape."""
     array = jnp.asarray(value)
     if dtype == jnp.int32:

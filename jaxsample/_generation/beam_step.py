@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
 from jaxsample._draw import implementations
 from jaxsample._draw.branching import take
@@ -39,10 +41,10 @@ def beam_step(
     model: Model,
     cache: Cache,
     beams: Extensions,
-    position: Any,
-    masks: Any,
-    end_ids: Any,
-    temperature: Any,
+    position: ArrayLike,
+    masks: ArrayLike | None,
+    end_ids: jax.Array | np.ndarray,
+    temperature: ArrayLike,
     *,
     count: int,
     vocab_size: int,

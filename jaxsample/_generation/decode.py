@@ -11,7 +11,7 @@ from jaxsample._generation.lookup import PromptLookup
 from jaxsample._generation.model import Cache, Model
 from jaxsample._generation.prefill import padded
 from jaxsample._params.config import SamplerConfig
-from jaxsample._pool.output import Started
+from jaxsample._pool.output import StartedOutput
 from jaxsample._pool.pool import RequestPool
 from jaxsample._pytrees import jit_by_class
 from jaxsample._text.outputs import RequestOutput
@@ -27,7 +27,7 @@ def _forward(model: Model, cache: Cache, tokens: Any, positions: Any) -> tuple[j
 
 
 @jit_by_class(donate_argnums=[0])
-def _insert(cache: Cache, row: Cache, slot: Any) -> Cache:
+def _insert(cache: Cache, row: Cache, slot: np.int32) -> Cache:
     return jax.tree.map(lambda rows, one: jax.lax.dynamic_update_slice_in_dim(rows, one, slot, 0), cache, row)
 
 
@@ -35,7 +35,7 @@ def _insert(cache: Cache, row: Cache, slot: Any) -> Cache:
 class _Sequence:
     """One row of the cache. `token`, its latest, stands at `position` and is not yet in the cache."""
 
-    started: Started
+    started: StartedOutput
     token: int
     position: int
     last_position: int
@@ -60,11 +60,11 @@ class Decoder:
         self._sequences: dict[int, _Sequence] = {}
 
     @property
-    def running(self) -> list[Started]:
+    def running(self) -> list[StartedOutput]:
         """The outputs that hold a slot."""
         return [self._sequences[slot].started for slot in np.flatnonzero(self._pool.active).tolist()]
 
-    def fill(self, prefill: Callable[[Started], Cache]) -> None:
+    def fill(self, prefill: Callable[[StartedOutput], Cache]) -> None:
         """Starts the waiting outputs. `prefill` gives a one-row cache of all their tokens but the last."""
         for started in self._pool.fill():
             assert started.slot is not None

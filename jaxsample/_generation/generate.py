@@ -17,7 +17,7 @@ from jaxsample._params.beam import BeamSearchParams
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._pool.output import Started
+from jaxsample._pool.output import StartedOutput
 from jaxsample._pool.pool import RequestPool, add_stream
 from jaxsample._sampler.compile import missing_key, needs_key, pin_for
 from jaxsample._sampler.features import pinned_shapes
@@ -87,7 +87,7 @@ def generate(
     )
     latest: tuple[list[int], Cache] = [], None  # The newest prompt, and its cache.
 
-    def cache_of(started: Started) -> Cache:
+    def cache_of(started: StartedOutput) -> Cache:
         if started.token_ids == latest[0]:
             return latest[1]
         # The pool has preempted it, since a step with drafts failed.

@@ -11,7 +11,7 @@ from jaxsample._params.errors import ParameterError, quote, warn
 from jaxsample._params.frozen import FrozenList
 from jaxsample._params.sampling import SamplingParams
 from jaxsample._params.structured import read_constraint
-from jaxsample._params.words import bad_words_token_ids, warn_of_skipped_stops
+from jaxsample._params.words import TextEncoder, bad_words_token_ids, warn_of_skipped_stops
 
 _ID_LISTS = (
     "stop_token_ids",
@@ -53,7 +53,11 @@ class Request:
 
 
 def resolve(
-    params: SamplingParams, config: SamplerConfig, *, prompt_length: int | None = None, tokenizer: Any = None
+    params: SamplingParams,
+    config: SamplerConfig,
+    *,
+    prompt_length: int | None = None,
+    tokenizer: TextEncoder | None = None,
 ) -> Request:
     """Admits a request, or raises `ParameterError`.
 
@@ -77,7 +81,7 @@ def resolve(
 
 
 def _resolve(
-    params: SamplingParams, config: SamplerConfig, prompt_length: int | None, tokenizer: Any
+    params: SamplingParams, config: SamplerConfig, prompt_length: int | None, tokenizer: TextEncoder | None
 ) -> Request:
     _check_against_config(params, config)
     room = None if prompt_length is None else _room(params, config, prompt_length)
@@ -109,7 +113,7 @@ def _resolve(
     return request
 
 
-def _check_limit(name: str, value: Any, count: int, setting: str, limit: int | None) -> None:
+def _check_limit(name: str, value: object, count: int, setting: str, limit: int | None) -> None:
     if limit is not None and count > limit:
         rule = (
             f"asks for {quote(count)}, over the limit of {limit}. "
@@ -118,7 +122,7 @@ def _check_limit(name: str, value: Any, count: int, setting: str, limit: int | N
         raise ParameterError(name, value, rule)
 
 
-def _check_logprob_count(name: str, value: Any, count: int, config: SamplerConfig) -> None:
+def _check_logprob_count(name: str, value: object, count: int, config: SamplerConfig) -> None:
     limit = config.vocab_size if config.max_logprobs == -1 else config.max_logprobs
     _check_limit(name, value, config.vocab_size if count == -1 else count, "max_logprobs", limit)
 

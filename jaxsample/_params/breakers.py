@@ -5,12 +5,12 @@ import functools
 import itertools
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from jaxsample._params.backend import Backend, count_tokens
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._params.words import find_backend, tokenizations
+from jaxsample._params.words import TextEncoder, find_backend, tokenizations
 
 _DEFAULT_STRINGS = ("\n", ":", '"', "*")
 _SEPARATOR = "\ud800"  # Half of a surrogate pair, which no token and no breaker holds.
@@ -30,7 +30,7 @@ class Breakers(NamedTuple):
         return cls(frozenset(ids[0] for ids in distinct if len(ids) == 1), longer)
 
 
-def dry_breakers(params: SamplingParams, tokenizer: Any, vocab_size: int) -> Breakers | None:
+def dry_breakers(params: SamplingParams, tokenizer: TextEncoder | None, vocab_size: int) -> Breakers | None:
     """The breakers of both of a request's fields together, or None if it does not use DRY."""
     if not (params.dry_multiplier and params.dry_penalty_last_n):
         return None

@@ -186,7 +186,7 @@ if TYPE_CHECKING:
         vocab_size: IntField[int] = field("", default=None)
 
 
-def check_config(config: Any) -> None:
+def check_config(config: object) -> None:
     """Refuses an argument that is no config. It may hold a secret, so it is not shown."""
     if not isinstance(config, SamplerConfig):
         raise ParameterError("config", ..., "is not a SamplerConfig. Pass SamplerConfig(vocab_size=...).")

@@ -20,7 +20,7 @@ class ParameterError(ValueError):
         rule: The message without the field and its value.
     """
 
-    def __init__(self, parameter: str, value: Any, rule: str, *, part: str | None = None) -> None:
+    def __init__(self, parameter: str, value: object, rule: str, *, part: str | None = None) -> None:
         """Pass `...` as the value where it is secret or beside the point."""
         self.parameter = parameter
         self.rule = rule

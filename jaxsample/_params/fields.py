@@ -12,19 +12,19 @@ from jaxsample._params.frozen import FrozenList
 T = TypeVar("T")
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """Python's own number or list for an array or array scalar; anything else as it is."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _number(value: Any) -> Any:
+def _number(value: object) -> Any:
     value = plain(value)
     if isinstance(value, bool):
         raise ValueError("a bool is not a number here")
     return value
 
 
-def _exact(value: Any) -> Any:
+def _exact(value: object) -> Any:
     """Refuses a float that may be another integer, rounded. A round number such as 1e18 is taken as meant."""
     if (
         isinstance(value, float)
@@ -35,13 +35,13 @@ def _exact(value: Any) -> Any:
     return value
 
 
-def _items(value: Any) -> Any:
+def _items(value: object) -> Any:
     value = plain(value)
     is_collection = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
     return list(value) if is_collection else value
 
 
-def one_or_many(value: Any) -> Any:
+def one_or_many(value: object) -> Any:
     """Reads None as no items, and a lone item as a list of one."""
     value = _items(value)
     return [] if value is None else value if isinstance(value, list) else [value]

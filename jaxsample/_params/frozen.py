@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 _MAX_DEPTH = 128
 
 
-def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+def _refuse(*args: object, **kwargs: object) -> NoReturn:
     raise TypeError("Parameters are immutable. Use clone(field=value) for a changed copy.")
 
 
@@ -36,7 +36,7 @@ class FrozenDict(dict):
         return type(self), (dict(self),)
 
 
-def freeze(value: Any, depth: int = 0) -> Any:
+def freeze(value: object, depth: int = 0) -> Any:
     """A read-only copy of nested containers. Arrays become lists; other objects stay as they are."""
     if depth > _MAX_DEPTH:
         raise ValueError(f"it is nested over {_MAX_DEPTH} deep")

@@ -82,14 +82,14 @@ def _safe_bias(bias: float) -> float:
     return bias
 
 
-def _output_kind(value: Any) -> RequestOutputKind:
+def _output_kind(value: object) -> RequestOutputKind:
     value = value.name if isinstance(value, enum.Enum) else plain(value)
     if isinstance(value, str):
         value = RequestOutputKind.__members__.get(value.upper(), value)
     return RequestOutputKind(value)
 
 
-def _fits_64_bits(value: Any) -> Any:
+def _fits_64_bits(value: object) -> Any:
     if isinstance(value, dict | list | tuple):
         for item in value.items() if isinstance(value, dict) else value:
             _fits_64_bits(item)
@@ -102,7 +102,7 @@ def _unset_if_minus_one(value: int) -> int | None:
     return None if value == -1 else value
 
 
-def _bool_to_int(value: Any) -> Any:
+def _bool_to_int(value: object) -> Any:
     return int(value) if isinstance(value, bool | np.bool_) else value
 
 

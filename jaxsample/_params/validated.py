@@ -80,7 +80,7 @@ class Validated:
         shown = ", ".join(f"{name}={value!r}" for name, value in self._non_default().items())
         return f"{type(self).__name__}({shown})"
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: object) -> bool:
         return self is other or (type(other) is type(self) and equal(self._identity, other._identity))
 
     def __hash__(self) -> int:
@@ -123,7 +123,7 @@ class Validated:
         specs = self._fields.items()
         return {name: getattr(self, name) for name, spec in specs if getattr(self, name) != spec.default}
 
-    def _refusal(self, name: str, value: Any, rule: str) -> ParameterError:
+    def _refusal(self, name: str, value: object, rule: str) -> ParameterError:
         """The error that refuses a field of this object, under the name that the user wrote."""
         if name in self._request_keys:
             return ParameterError(self._request_keys[name], value, rule)
@@ -145,13 +145,13 @@ class Validated:
         return cls._field_refusal(name, ..., f"is required, and {cls._fields[name].metadata['rule']}")
 
     @classmethod
-    def _field_refusal(cls, name: str, value: Any, rule: str) -> ParameterError:
+    def _field_refusal(cls, name: str, value: object, rule: str) -> ParameterError:
         if cls._outer:
             return ParameterError(cls._outer, value, rule, part=name)
         return ParameterError(name, value, rule)
 
     @classmethod
-    def _parse(cls, name: str, value: Any, *, strict: bool = True) -> Any:
+    def _parse(cls, name: str, value: object, *, strict: bool = True) -> Any:
         """One field's checked value. Unless `strict`, "50" and 50.0 pass for 50, as JSON needs."""
         if name not in cls._fields:
             raise cls._unknown(str(name))
@@ -182,7 +182,7 @@ class Validated:
 def nested(cls: type[Validated]) -> pydantic.PlainValidator:
     """The validator of a field that holds None, a `cls`, or a dict of that class's arguments."""
 
-    def validate(value: Any, info: pydantic.ValidationInfo) -> Any:
+    def validate(value: object, info: pydantic.ValidationInfo) -> Any:
         if value is None or isinstance(value, cls):
             return value
         if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):

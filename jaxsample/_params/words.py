@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from jaxsample._params.backend import without_padding
 from jaxsample._params.config import check_ids
@@ -14,7 +14,14 @@ from jaxsample._params.sampling import SamplingParams
 _LEAD_INS = ("\n", '"', "0")
 
 
-def bad_words_token_ids(params: SamplingParams, tokenizer: Any, vocab_size: int) -> FrozenList:
+class TextEncoder(Protocol):
+    """Any tokenizer: ours, one of transformers or a `tokenizers.Tokenizer`."""
+
+    def encode(self, text: str, /, *, add_special_tokens: bool) -> Any:
+        """The ids, or an object that has them as `ids`."""
+
+
+def bad_words_token_ids(params: SamplingParams, tokenizer: TextEncoder | None, vocab_size: int) -> FrozenList:
     """The caller's own sequences, then each bad word with and without a space before it."""
     if tokenizer is None:
         rule = "needs a tokenizer. Pass tokenizer=, or give the words as bad_words_token_ids."
@@ -31,7 +38,9 @@ def bad_words_token_ids(params: SamplingParams, tokenizer: Any, vocab_size: int)
     return FrozenList(dict.fromkeys(sequences))
 
 
-def warn_of_skipped_stops(params: SamplingParams, tokenizer: Any, ending_ids: Collection[int | None]) -> None:
+def warn_of_skipped_stops(
+    params: SamplingParams, tokenizer: TextEncoder | None, ending_ids: Collection[int | None]
+) -> None:
     """Warns of a stop string that holds a special token, if those are left out of the text.
 
     A stop string that ends with one of the `ending_ids` is harmless, since the output ends there anyway.
@@ -56,7 +65,7 @@ def warn_of_skipped_stops(params: SamplingParams, tokenizer: Any, ending_ids: Co
             )
 
 
-def tokenizations(tokenizer: Any, word: str) -> list[list[int]]:
+def tokenizations(tokenizer: TextEncoder, word: str) -> list[list[int]]:
     """A word's ids with and without a space before it, at the start of a text and inside one."""
     encode = functools.partial(_encode, tokenizer)
     return [encode(word), encode(" " + word), *_forms_inside_a_text(encode, word)]
@@ -84,6 +93,6 @@ def find_backend(tokenizer: Any) -> Any:
     return None
 
 
-def _encode(tokenizer: Any, text: str) -> list[int]:
+def _encode(tokenizer: TextEncoder, text: str) -> list[int]:
     encoded = tokenizer.encode(text, add_special_tokens=False)
     return list(getattr(encoded, "ids", encoded))  # A `tokenizers.Tokenizer` wraps them.

@@ -15,7 +15,7 @@ from jaxsample._text.stream import RequestStream, completion_of, request_of
 
 
 @dataclasses.dataclass(frozen=True)
-class Started:
+class StartedOutput:
     """An output that `RequestPool.fill` has started, and that the engine must now prefill.
 
     Attributes:

@@ -16,7 +16,7 @@ from jaxsample._tokens import PAD
 _FEW_COLUMNS = 32  # Of wider logprobs, only these leave the device, unless some row asked for more.
 
 
-class Pending:
+class PendingStep:
     """A step that has been started. Pass it to `RequestPool.collect`, once.
 
     Attributes:
@@ -33,7 +33,7 @@ class Pending:
 
 
 class Transfer:
-    """The pool's side of a `Pending`. It starts to copy what the rows asked for, and reads it as lists.
+    """The pool's side of a `PendingStep`. It starts to copy what the rows asked for, and reads it as lists.
 
     Attributes:
         outputs: For each row, the output that takes its tokens, if one does.
@@ -41,7 +41,7 @@ class Transfer:
     """
 
     def __init__(self, result: Result, outputs: list[Output | None], drafts: np.ndarray | None) -> None:
-        self.pending, self.outputs, self.drafts = Pending(result), outputs, drafts
+        self.pending, self.outputs, self.drafts = PendingStep(result), outputs, drafts
         self._result, self._is_foreseen = result, False
         self._widths = {output.num_columns for output in outputs if output} - {0}
         self._logprobs = fewest_columns(result.logprobs, max(self._widths)) if self._widths else None

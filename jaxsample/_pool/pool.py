@@ -20,8 +20,8 @@ from jaxsample._params.errors import ParameterError
 from jaxsample._params.sampling import SamplingParams
 from jaxsample._pool.arguments import drafts_of_rows, slots_of_rows
 from jaxsample._pool.device import DeviceSlots, Step
-from jaxsample._pool.output import Entry, Output, Started
-from jaxsample._pool.pending import Pending, Transfer
+from jaxsample._pool.output import Entry, Output, StartedOutput
+from jaxsample._pool.pending import PendingStep, Transfer
 from jaxsample._processors.user_list_feature import processors_have_state
 from jaxsample._sampler.compile import missing_key, needs_key
 from jaxsample._serving.state import State, checked_slot, init_state, is_count, is_integer
@@ -182,7 +182,7 @@ class RequestPool:
             _resume(stream, earlier)
         add_stream(self, stream, copy_processors=True)
 
-    def fill(self, limit: int | None = None) -> list[Started]:
+    def fill(self, limit: int | None = None) -> list[StartedOutput]:
         """Gives the free slots to the waiting outputs, oldest first. Call it at every turn of the loop.
 
         Args:
@@ -216,7 +216,7 @@ class RequestPool:
         drafts: ArrayLike | None = None,
         *,
         grammar_mask: ArrayLike | None = None,
-    ) -> Pending:
+    ) -> PendingStep:
         """Starts to draw the next tokens, and does not wait for them. Earlier steps may be uncollected.
 
         If a row has a grammar or a host processor, it first waits for the earlier steps that have such rows.
@@ -253,7 +253,7 @@ class RequestPool:
         self._uncollected.append(Transfer(self._device.step(logits, taken, mask, drafts), outputs, drafts))
         return self._uncollected[-1].pending
 
-    def collect(self, pending: Pending) -> list[RequestOutput]:
+    def collect(self, pending: PendingStep) -> list[RequestOutput]:
         """Waits for a step, and returns what there is to send. The slots of outputs that ended become free.
 
         Steps are collected in the order in which they were started. A row that fails ends only its own
@@ -357,20 +357,20 @@ class RequestPool:
         except TypeError:
             raise ParameterError("request_id", request_id, "cannot name a request. Use a string.") from None
 
-    def _started(self, entry: Entry, index: int, slot: int | None) -> Started:
+    def _started(self, entry: Entry, index: int, slot: int | None) -> StartedOutput:
         score_from = None
         if entry.scorer is None and (slot is None or entry in self._awaiting_scores):
             entry.scorer, score_from = index, first_unscored(entry.stream)
         token_ids = [*entry.prompt_ids, *(() if slot is None else entry.outputs[index].token_ids)]
-        return Started(slot, entry.request_id, index, token_ids, entry.stream.params, score_from)
+        return StartedOutput(slot, entry.request_id, index, token_ids, entry.stream.params, score_from)
 
     def _is_uncollected(self, output: Output) -> bool:
         return output.entry.runs_on_host and any(output in each.outputs for each in self._uncollected)
 
-    def _next_transfer(self, pending: Pending) -> Transfer:
+    def _next_transfer(self, pending: PendingStep) -> Transfer:
         if self._uncollected and self._uncollected[0].pending is pending:
             return self._uncollected[0]
-        if not isinstance(pending, Pending):
+        if not isinstance(pending, PendingStep):
             rule = "is not a pending step. Pass what pool.step returned."
         elif any(transfer.pending is pending for transfer in self._uncollected):
             rule = "comes after a step that is not yet collected. Collect steps in the order of their start."

@@ -24,11 +24,11 @@ Processor = Callable[..., Any]
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
-def refusal(processor: Any, rule: str) -> ParameterError:
+def refusal(processor: object, rule: str) -> ParameterError:
     return ParameterError("logits_processors", processor, rule)
 
 
-def name_of(processor: Any) -> str:
+def name_of(processor: object) -> str:
     processor = getattr(processor, "func", processor)
     return getattr(processor, "__qualname__", type(processor).__qualname__)
 
@@ -110,7 +110,7 @@ def _identity(value: Any) -> Any:
     return type(value), value
 
 
-def _is_pytree(value: Any) -> bool:
+def _is_pytree(value: object) -> bool:
     return not jax.tree_util.all_leaves([value])
 
 
@@ -118,7 +118,7 @@ def _is_frozen_dataclass(value: Any) -> bool:
     return dataclasses.is_dataclass(type(value)) and value.__dataclass_params__.frozen
 
 
-def _is_frozen(value: Any) -> bool:
+def _is_frozen(value: object) -> bool:
     if isinstance(value, functools.partial):
         return _is_frozen(value.func)
     if inspect.ismethod(value):

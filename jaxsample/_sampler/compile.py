@@ -14,6 +14,7 @@ from jaxsample._params.config import SamplerConfig, check_config
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.internal import unchecked_clone
 from jaxsample._params.sampling import SamplingParams
+from jaxsample._params.words import TextEncoder
 from jaxsample._processors.user_list_feature import USER_PROCESSORS, processors_use_key
 from jaxsample._sampler.batch import Batch, Seeds, seeds_of, with_seeds
 from jaxsample._sampler.features import FEATURES, pinned_shapes
@@ -25,7 +26,7 @@ def compile_params(
     params: Sequence[SamplingParams | None],
     config: SamplerConfig,
     key: jax.Array | None = None,
-    tokenizer: Any = None,
+    tokenizer: TextEncoder | None = None,
 ) -> Batch:
     """Checks `B` requests and packs them into one pytree, for `sample`, `process` and `verify`.
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 import jaxsample as js
 from jaxsample.reference._noise import murmur3
@@ -28,7 +29,7 @@ class Case:
         return result.tokens - result.status
 
 
-def made_up_logits(salt: int, rows: int, size: int, dtype: Any = np.float32) -> np.ndarray:
+def made_up_logits(salt: int, rows: int, size: int, dtype: DTypeLike = np.float32) -> np.ndarray:
     """Rows in which each step up holds half as many tokens: from peaked to flat, and tied or not."""
     row = np.arange(rows)[:, None]
     bits = murmur3(salt, row, np.arange(size))
@@ -55,7 +56,7 @@ def _uniforms(salt: int, rows: int) -> np.ndarray:
     return ((murmur3(salt, 5, np.arange(rows)) >> 8) / 2**24).astype(np.float32)
 
 
-def _draw(salt: int, rows: int, size: int, dtype: Any, *, by_uniforms: bool = False) -> Case:
+def _draw(salt: int, rows: int, size: int, dtype: DTypeLike, *, by_uniforms: bool = False) -> Case:
     arguments: dict[str, Any] = {
         name: np.array(values, np.int32 if name == "top_k" else np.float32)
         for name, values in _settings(salt, rows).items()
@@ -69,7 +70,9 @@ def _draw(salt: int, rows: int, size: int, dtype: Any, *, by_uniforms: bool = Fa
     return Case("draw", table, arguments)
 
 
-def _sample(salt: int, config: js.SamplerConfig, dtype: Any, fields: Sequence[str], **more: Any) -> Case:
+def _sample(
+    salt: int, config: js.SamplerConfig, dtype: DTypeLike, fields: Sequence[str], **more: Any
+) -> Case:
     rows = 48
     table = made_up_logits(salt, rows, config.vocab_size + 64, dtype)
     settings, requests, prompts, outputs = _settings(salt, rows), [], [], []

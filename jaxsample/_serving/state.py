@@ -21,6 +21,7 @@ from jaxsample._params.admission import Request
 from jaxsample._params.config import SamplerConfig, check_config
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.sampling import SamplingParams
+from jaxsample._params.words import TextEncoder
 from jaxsample._processors.user_list_feature import processors_have_state
 from jaxsample._pytrees import serializable
 from jaxsample._sampler.arguments import check_processor_state
@@ -100,7 +101,7 @@ def admit(
     prompt_ids: Sequence[int],
     output_ids: Sequence[int] = (),
     key: jax.Array | None = None,
-    tokenizer: Any = None,
+    tokenizer: TextEncoder | None = None,
     processor_state: ProcessorState | None = None,
 ) -> State:
     """Puts a request in a slot, over whatever it held. The state is consumed, unless the request is refused.

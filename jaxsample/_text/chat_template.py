@@ -63,7 +63,7 @@ def render_chat(
     return _render_unfinished(conversation, continued if isinstance(continued, str) else "content", render)
 
 
-def _plain_data(value: Any) -> Any:
+def _plain_data(value: object) -> Any:
     """A copy in which pydantic models, such as the `openai` client's messages, and dataclasses are dicts."""
     if isinstance(value, type):
         return value

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,12 +10,12 @@ from jaxsample._params.errors import ParameterError
 from jaxsample._text.grammar import Grammar, next_token_masks
 from jaxsample._text.grammar.compiler import prepare
 from jaxsample._text.stream import RequestStream, config_of, grammar_of
-from jaxsample._text.tokenizer import backend_of
+from jaxsample._text.tokenizer import AnyTokenizer, backend_of
 
 Row = RequestStream | tuple[RequestStream, int] | None
 
 
-def prepare_grammars(tokenizer: Any, config: SamplerConfig) -> None:
+def prepare_grammars(tokenizer: AnyTokenizer, config: SamplerConfig) -> None:
     """Builds the tables that all grammars of a tokenizer share, which the first grammar would else pay for.
 
     Where no grammar could run, because the `structured` extra is missing or the tokenizer or the config does

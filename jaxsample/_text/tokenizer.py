@@ -12,6 +12,7 @@ from jaxsample._params.backend import Backend, without_padding
 from jaxsample._params.errors import ParameterError
 from jaxsample._params.generation_config import eos_token_ids
 from jaxsample._params.json_text import parse_json
+from jaxsample._params.words import TextEncoder
 from jaxsample._text.chat_template import named_templates, render_chat
 from jaxsample._text.hub import model_folder, read_file
 from jaxsample._text.one_line import one_line
@@ -90,7 +91,7 @@ class Tokenizer:
         return render_chat(self._config.get("chat_template"), messages, self._special_tokens, variables)
 
 
-class _FastTokenizer(Protocol):
+class _FastTokenizer(TextEncoder, Protocol):
     """A fast tokenizer of transformers."""
 
     @property

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxsample._draw.arithmetic import EXP2_SERIES, LOG2_SERIES, RECIPROCAL_BITS, SQRT_HALF_BITS
 
@@ -10,7 +11,7 @@ from jaxsample._draw.arithmetic import EXP2_SERIES, LOG2_SERIES, RECIPROCAL_BITS
 Floats = Any
 
 
-def floats(x: Any) -> Floats:
+def floats(x: ArrayLike) -> Floats:
     """Rounds to float32, and makes -0.0 and subnormals 0.0."""
     with np.errstate(over="ignore"):
         x = np.asarray(x).astype(np.float32)
@@ -56,7 +57,7 @@ def reciprocal(x: Floats) -> Floats:
     return y
 
 
-def to_float(integer: Any) -> Floats:
+def to_float(integer: int | np.integer) -> Floats:
     """An integer of up to 2**60, from its two halves of 30 bits."""
     high, low = np.array(divmod(int(integer), 2**30)).astype(np.float32)
     return guard(multiply(high, 2.0**30) + low)

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxsample._draw.keys import Tag
 from jaxsample._draw.result import Result
@@ -16,15 +17,15 @@ from jaxsample.reference._noise import Key, block_noise, derive, key_of
 
 
 def draw(
-    key: Any,
-    logits: Any,
+    key: jax.Array | np.ndarray | None,
+    logits: ArrayLike,
     *,
-    temperature: Any = 1.0,
-    top_k: Any = None,
-    top_p: Any = None,
-    min_p: Any = None,
-    uniforms: Any = None,
-    vocab_axis: Any = None,
+    temperature: ArrayLike = 1.0,
+    top_k: ArrayLike | None = None,
+    top_p: ArrayLike | None = None,
+    min_p: ArrayLike | None = None,
+    uniforms: ArrayLike | None = None,
+    vocab_axis: str | tuple[str, ...] | None = None,
     implementation: str | None = None,
     stats: bool = False,
     max_kept: int | None = None,
@@ -69,7 +70,7 @@ def draw(
     return jax.tree.map(lambda *rows: np.stack(rows).reshape(shape + rows[0].shape), *results)
 
 
-def checked_logits(logits: Any) -> Floats:
+def checked_logits(logits: ArrayLike) -> Floats:
     logits = np.asarray(logits)
     is_float = jax.dtypes.issubdtype(logits.dtype, np.floating)
     if not (is_float and logits.ndim and logits.size and logits.shape[-1] <= MAX_VOCAB_SIZE):

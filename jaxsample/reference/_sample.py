@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxsample._draw.processor_state import ProcessorState
 from jaxsample._draw.result import Result
@@ -21,14 +22,14 @@ from jaxsample.reference._request import Request
 
 
 def sample(
-    logits: Any,
+    logits: ArrayLike,
     batch: Batch,
     prompt: Tokens | None = None,
     output: Tokens | None = None,
     *,
-    position: Any = None,
-    grammar_mask: Any = None,
-    uniforms: Any = None,
+    position: ArrayLike | None = None,
+    grammar_mask: ArrayLike | None = None,
+    uniforms: ArrayLike | None = None,
     processor_state: ProcessorState | None = None,
 ) -> Result:
     """`jaxsample.sample` in NumPy: logits `[B, V]` to `tokens`, `status` `[B]` and `logprobs` `[B, 1 + N]`.
@@ -59,13 +60,13 @@ def sample(
 
 
 def process(
-    logits: Any,
+    logits: ArrayLike,
     batch: Batch,
     prompt: Tokens | None = None,
     output: Tokens | None = None,
     *,
-    position: Any = None,
-    grammar_mask: Any = None,
+    position: ArrayLike | None = None,
+    grammar_mask: ArrayLike | None = None,
     processor_state: ProcessorState | None = None,
 ) -> np.ndarray:
     """`jaxsample.process` in NumPy: logits `[B, V]` to float32 `[B, V]`.
@@ -86,13 +87,13 @@ def process(
 
 
 def each_request(
-    logits: Any,
+    logits: ArrayLike,
     batch: Batch,
     prompt: Tokens | None,
     output: Tokens | None,
-    position: Any,
-    grammar_mask: Any,
-    uniforms: Any,
+    position: ArrayLike | None,
+    grammar_mask: ArrayLike | None,
+    uniforms: ArrayLike | None,
     processor_state: ProcessorState | None = None,
 ) -> Iterator[tuple[Request, Floats]]:
     """Each request, and its row of logits without padding."""

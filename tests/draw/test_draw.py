@@ -55,6 +55,7 @@ def seen(logits, **given):
     return set(result.tokens.tolist())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", SHAPES)
 def test_random_cases(size):
     rng, (count, dtype) = np.random.default_rng(size), SHAPES[size]
@@ -63,6 +64,7 @@ def test_random_cases(size):
         assert not agreed(rows.keys(rng, count), logits, **rows.settings(rng, count, size)).status.any()
 
 
+@pytest.mark.slow
 def test_random_cases_by_inverse_cdf():
     size = 20_001
     rng, (count, dtype) = np.random.default_rng(0), SHAPES[size]
@@ -71,12 +73,14 @@ def test_random_cases_by_inverse_cdf():
         assert not agreed(None, logits, uniforms=np.float32(uniforms), **settings).status.any()
 
 
+@pytest.mark.slow
 def test_a_program_with_top_k_alone():
     rng = np.random.default_rng(1)
     logits, settings = rows.logits(rng, 64, 16_640), rows.settings(rng, 64, 16_640)
     agreed(rows.keys(rng, 64), logits, top_k=settings["top_k"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [4096, 262_144])
 def test_a_winner_at_the_very_border_of_a_filter(size):
     rng, (count, dtype) = np.random.default_rng(2), SHAPES[size]

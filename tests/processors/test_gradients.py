@@ -98,6 +98,7 @@ EVERYTHING = js.SamplingParams(
 )
 
 
+@pytest.mark.slow
 def test_process_has_the_gradient_of_the_logits_whatever_its_neighbours_run():
     requests = [EVERYTHING, js.SamplingParams(temperature=0, logits_processors=[Divide(2.0)])]
     batch = js.compile_params(requests, CONFIG)
@@ -109,6 +110,7 @@ def test_process_has_the_gradient_of_the_temperature():
     assert_true_gradient(lambda t: loss(processed(ROW[None], batch.replace(temperature=t))[0]), [0.8], 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_16_bit_logits_get_the_same_gradient(dtype):
     batch, logits = js.compile_params([EVERYTHING], CONFIG), jnp.asarray(ROW[None], dtype)

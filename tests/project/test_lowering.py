@@ -28,9 +28,10 @@ def traced(name):
     return jax.jit(function).trace(*args)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 @pytest.mark.parametrize("name", ["draw", "sample", "step", "verify"])
-def test_accelerators_get_the_lockstep_program_with_no_callback_and_no_wide_sort(name, platform):
+def test_accelerators_get_a_program_with_no_callback_and_no_wide_sort(name, platform):
     text = traced(name).lower(lowering_platforms=(platform,)).as_text()
     rows = ROWS * (DRAFTS + 1 if name == "verify" else 1)
     selections = [line for line in text.splitlines() if "chlo.top_k" in line]

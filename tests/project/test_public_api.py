@@ -15,11 +15,8 @@ from pathlib import Path
 import jaxsample as js
 from jaxsample import demo, plot
 from jaxsample._cli import flags
-from jaxsample._text.logprobs import FlatLogprobs, Logprob
 
 PINNED = Path(__file__).with_name("public_api.txt")
-# Not exported, but calls return them, so their members are as permanent.
-RETURNED = (Logprob, FlatLogprobs)
 
 
 def exports():
@@ -56,10 +53,6 @@ def surface():
         yield name + (signature(value) if callable(value) and not is_enum and value is not js.Model else "")
         if inspect.isclass(value):
             yield from members(name, value)
-    for cls in RETURNED:
-        name = f"(returned) {cls.__name__}"
-        yield name + (signature(cls) if dataclasses.is_dataclass(cls) else "")
-        yield from members(name, cls)
     with contextlib.redirect_stdout(io.StringIO()) as usage, contextlib.suppress(SystemExit):
         flags.parse(["--help"])
     yield from sorted(set(re.findall(r"(?<=[ \[])--?[a-z][a-z-]*", usage.getvalue().split("\n\n")[0])))

@@ -174,6 +174,7 @@ def runs_with(markers):
     return js.Tokens.from_lists(prompts), js.Tokens.from_lists(outputs), logits, budgets, tokens, forced
 
 
+@pytest.mark.slow
 def test_the_thinking_budget_forces_vllms_tokens():
     calls, expected = [], []
     for markers in {str(case["markers"]): case["markers"] for case in THOUGHTS if can_end(case)}.values():
@@ -203,6 +204,7 @@ def test_markers_with_which_vllm_forces_for_ever_are_refused():
         js.ThinkingMarkers(**case["markers"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", conformance.load("watermark")["generate"], ids=lambda case: case["id"])
 def test_watermarked_runs_are_vllms(case):
     table, ids = np.float32(case["logits_table"]), case["expect"]["output_ids"]

@@ -127,7 +127,7 @@ CASES = {
         "dtype": jnp.bfloat16,
         "has_mask": True,
     },
-    "unpinned, padded and in lockstep, under x64": {
+    "unpinned, padded and on XLA, under x64": {
         "implementation": "xla",
         "config": {
             "vocab_size": 1000,

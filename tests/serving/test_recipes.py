@@ -280,6 +280,7 @@ class SglangMetadata(NamedTuple):
     positions: Any
 
 
+@pytest.mark.slow
 def test_sglang_jax_regular_sampling_fits_the_cond_that_it_is_a_branch_of():
     mesh, logits = jax.make_mesh((2, 4), ("data", "tensor")), LOGITS[0].astype(jnp.bfloat16)
     settings = {

@@ -50,6 +50,7 @@ def copy_of(state):
     return jax.tree.map(np.array, state)
 
 
+@pytest.mark.slow
 def test_under_churn_each_request_gets_its_tokens_alone_and_nothing_compiles():
     run = churn.Churn(seed=0)
     with traffic.compilations() as compiled:

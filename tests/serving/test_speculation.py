@@ -58,6 +58,7 @@ def by_verify(state, slots, logits, drafts, masks):
         return None, js.verify(logits, drafts, batch, prompt, output, grammar_mask=masks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("speculate", [by_step, by_verify])
 def test_speculative_tokens_are_those_of_plain_decoding(speculate):
     rng, state, seen = np.random.default_rng(0), js.init_state(traffic.CONFIG, ROWS), collections.Counter()

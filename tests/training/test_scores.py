@@ -216,6 +216,7 @@ def test_arguments_that_do_not_fit_are_refused_by_name(name, call):
 
 
 # On a CPU, XLA makes a float32 copy of a 16-bit head, so that one is narrower.
+@pytest.mark.slow
 @with_and_without_kept
 @pytest.mark.parametrize(("dtype", "depth"), [(np.float32, 1024), (jnp.bfloat16, 256)])
 def test_the_gradient_from_hidden_states_holds_under_a_tenth_of_the_logits(kept, dtype, depth):

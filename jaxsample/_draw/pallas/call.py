@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxsample._draw.arithmetic import flush, widen
 from jaxsample._draw.edits import EditedLogits
@@ -87,7 +87,7 @@ def _wide_enough(logits: jax.Array) -> jax.Array:
 
 
 def _output_types(inputs: DrawInputs, *, with_end: bool, with_kept_ids: bool) -> KernelOutputs:
-    def array(dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
+    def array(dtype: DTypeLike, *shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((len(inputs.status), *shape), dtype)
 
     ints, floats = functools.partial(array, jnp.int32), functools.partial(array, jnp.float32)

@@ -107,5 +107,5 @@ def _printed(number: float) -> Fraction:
     return Fraction(repr(float(number)))
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
