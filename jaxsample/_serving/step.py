@@ -91,7 +91,9 @@ def _step(
     assert result.finished is not None
 
     commit &= result.status == 0
-    target = jnp.where(commit, index, num_slots)
+    # Any slot past the last is dropped. Adding `finished` makes the writes wait for the last read of the
+    # outputs. XLA would otherwise copy them all, and on CPU a barrier does not stop that.
+    target = jnp.where(commit, index, num_slots + result.finished.astype(jnp.int32))
     finished, processor_state = jax.tree.map(
         lambda old, new: old.at[target].set(new, mode="drop"),
         (state.finished, state._processor_state),

@@ -244,6 +244,13 @@ def test_admit_release_and_a_donating_step_consume_the_state():
         assert state.output.ids.is_deleted() and state.prompt.ids.is_deleted()
 
 
+def test_a_donating_step_copies_no_history():
+    config = js.SamplerConfig(vocab_size=64, max_model_len=2**16, pin={"repetition_detection", "bad_words"})
+    state = js.init_state(config, 4)
+    program = jax.jit(js.step, donate_argnums=0).lower(state, jnp.zeros((4, 64))).compile()
+    assert program.memory_analysis().temp_size_in_bytes < state.output.ids.nbytes / 2
+
+
 def test_warm_up_covers_the_usual_calls_and_leaves_the_state_alone():
     state = js.admit(js.init_state(NARROW, 2), 1, PLAIN, [1])
     before, logits = copy_of(state), jnp.zeros((2, 128), jnp.bfloat16)
