@@ -45,7 +45,6 @@ import numpy as np
 from jax.experimental.topologies import get_topology_desc
 
 import jaxsample as js
-from jaxsample._sampler.features import FEATURES
 
 ROWS, VOCAB_SIZE, DRAFTS, SHARDS = 256, 131072, 3, 4
 H100 = """platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" gpu_device_info {
@@ -93,10 +92,8 @@ def programs(vocab_axis: str | None, implementation: str) -> Iterator[tuple[str,
     yield "draw", (draw, shape, (np.zeros(2, np.uint32), settings | {"top_k": np.zeros(ROWS, np.int32)}))
     for name in REQUESTS:
         yield name, (js.sample, shape, (batch(name), tokens, tokens))
-    full_pin = {feature.pin for feature in FEATURES.values() if feature.pin and feature.in_full_pin}
-    for name, pin in {"step": True, "step-no-loop": full_pin - {"repetition_detection"}}.items():
-        state = js.init_state(config.clone(pin=pin), ROWS)
-        yield name, (lambda logits, state: js.step(state, logits), shape, (state,))
+    state = js.init_state(config.clone(pin=True), ROWS)
+    yield "step", (lambda logits, state: js.step(state, logits), shape, (state,))
     rows, drafts = (ROWS, DRAFTS + 1, VOCAB_SIZE), np.zeros((ROWS, DRAFTS), np.int32)
     yield "verify", (js.verify, rows, (drafts, batch("temperature"), tokens, tokens))
 
@@ -119,7 +116,7 @@ def lower_for(target: str, shards: int, dtype: str, name: str, program: Program)
     logits = placed(shape, dtype, *[None] * (len(shape) - 1), "vocab" if shards > 1 else None)
     args = jax.tree.map(lambda leaf: placed(leaf.shape, leaf.dtype), args)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return jax.jit(function, donate_argnums=1 if name.startswith("step") else ()).lower(logits, *args)
+        return jax.jit(function, donate_argnums=1 if name == "step" else ()).lower(logits, *args)
 
 
 @contextlib.contextmanager
@@ -199,7 +196,7 @@ def inspect(target: str, lowered: jax.stages.Lowered, size: int, dtype: str) -> 
 def faults(name: str, implementation: str, figures: dict[str, float]) -> Iterator[str]:
     limits = {"unguarded": 0}
     if implementation == "pallas":
-        limits |= {"loops": 0, "branches": 0, **PALLAS_LIMITS.get(name.partition("-")[0], {})}
+        limits |= {"loops": 0, "branches": 0, **PALLAS_LIMITS.get(name, {})}
     yield from (f"{key} over {limit}" for key, limit in limits.items() if figures[key] > limit)
     if name != "greedy" and not figures["guards"]:
         yield "no guard"

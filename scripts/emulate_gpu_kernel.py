@@ -26,6 +26,7 @@ from jaxsample._draw import pallas
 from jaxsample._draw.pallas.launch import launch
 from jaxsample._draw.seam import DrawInputs
 from tests.draw.test_pallas import Case
+from tests.draw.test_repetition import repetition_cases
 
 os.environ["MOSAIC_GPU_DUMP_HOST_LLVM"] = "1"
 
@@ -55,7 +56,7 @@ def emulated_launch(body: Any, inputs: Any, output_types: Any, scratch: Any) -> 
     kernel, (order, shared_bytes) = Kernel.parse(text), read_launch(text)
     outputs = jax.tree.map(lambda x: np.full(x.shape, 77, x.dtype), output_types)
     arrays = [np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in jax.tree.leaves((inputs, outputs))]
-    for row in range(len(inputs.status)):
+    for row in range(len(inputs[0])):
         Block(row, [arrays[index] for index in order], shared_bytes).run(kernel)
     return jax.tree.map(jnp.asarray, outputs)
 
@@ -89,6 +90,11 @@ def main() -> None:
 
     case = Case(36, 700, source="vllm_words", watermark=True)
     check("vLLM's noise and the watermark's", case, case.inputs())
+
+    arguments, expected = repetition_cases(40)
+    with mock.patch.object(pallas.repetition, "launch", emulated_launch):
+        np.testing.assert_array_equal(pallas.ends_in_copies(*arguments), expected)
+    print(f"Repetition: {len(expected)} outputs match a plain search.")
 
 
 if __name__ == "__main__":

@@ -18,10 +18,11 @@ from jax.interpreters import batching, mlir
 from jax.typing import DTypeLike
 
 from jaxsample._draw import xla
-from jaxsample._draw.id_lists import Segment
+from jaxsample._draw.id_lists import IdLists, Segment
 from jaxsample._draw.manual_axes import vary_like
 from jaxsample._draw.seam import DrawInputs, DrawOutputs, Stats
 from jaxsample._draw.shard import Shard
+from jaxsample._draw.xla import repetition
 from jaxsample._params.config import Implementation
 from jaxsample._params.errors import ParameterError
 
@@ -58,6 +59,19 @@ def draw(inputs: DrawInputs, shard: Shard, implementation: Implementation | None
         logits = dataclasses.replace(inputs.logits, values=values.astype(jnp.float32))
         inputs = dataclasses.replace(inputs, logits=logits)
     return _bind(inputs, implementation)
+
+
+def ends_in_copies(
+    ids: IdLists,
+    min_size: jax.Array,
+    max_size: jax.Array,
+    copies: jax.Array,
+    implementation: Implementation | None,
+) -> jax.Array:
+    """The search of `repetition_detection`. Where Pallas cannot run, it is the draw that says why."""
+    has_kernel = implementation == "pallas" and not why_unavailable("pallas", "cuda")
+    module = _module("pallas") if has_kernel else repetition
+    return module.ends_in_copies(ids, min_size, max_size, copies)
 
 
 def _module(name: Implementation) -> Any:

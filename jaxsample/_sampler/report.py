@@ -12,6 +12,7 @@ from jaxsample._draw.seam import DrawInputs, DrawOutputs, Randomness, RankingQue
 from jaxsample._features.logprobs import LISTED_LOGPROBS, TOP_LOGPROBS
 from jaxsample._features.repetition_detection import REPETITION_DETECTION
 from jaxsample._features.stops import STOPS
+from jaxsample._params.config import Implementation
 from jaxsample._processors.user_list_feature import USER_PROCESSORS
 from jaxsample._sampler.batch import Batch, column_of
 from jaxsample._sampler.rows import Rows
@@ -36,13 +37,19 @@ def report(rows: Rows, transformed: Transformed, drawn: DrawOutputs) -> Result:
     )
 
 
-def is_finished(batch: Batch, prompt: IdLists | None, output: IdLists, is_wanted: jax.Array) -> jax.Array:
+def is_finished(
+    batch: Batch,
+    prompt: IdLists | None,
+    output: IdLists,
+    is_wanted: jax.Array,
+    implementation: Implementation | None,
+) -> jax.Array:
     """Whether each output is over, as far as the device can tell: by anything but a stop string."""
     finished = jnp.zeros_like(is_wanted)
     if stops := column_of(batch, STOPS):
         finished |= stops.data.is_met(output, batch.config.max_model_len - (prompt.length if prompt else 0))
     if repetition := column_of(batch, REPETITION_DETECTION):
-        finished |= repetition.data.is_met(output, is_wanted & repetition.used)
+        finished |= repetition.data.is_met(output, is_wanted & repetition.used, implementation)
     return finished & is_wanted
 
 

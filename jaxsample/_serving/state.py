@@ -274,9 +274,8 @@ def _admit(state: State, rows: _Rows, words: jax.Array | None, numbers: jax.Arra
         words = derive(state._key[0], Tag.ROW, state._admissions[0] if numbers is None else numbers)
     if words is not None:
         batch = with_seeds(batch, with_keys(seeds_of(batch), words.reshape(-1, 2), 0))
-    finished = is_finished(
-        batch, IdLists.of(prompt.ids, prompt.length), IdLists.of(output.ids, output.length), batch.active
-    )
+    history = IdLists.of(prompt.ids, prompt.length), IdLists.of(output.ids, output.length)
+    finished = is_finished(batch, *history, batch.active, implementation="xla")
     return dataclasses.replace(
         state,
         batch=with_secret(_write(with_secret(state.batch, None), batch, slots), secret_of(state.batch)),

@@ -93,7 +93,8 @@ def _advance_rows(rows: Rows) -> tuple[Result, jax.Array | None]:
         status = fail(rows.status, has_bad_probs(rows), Status.INVALID_SETTINGS)
         result = sample_rows(dataclasses.replace(rows, status=status), accept_or_resample)
     output = rows.context.output + IdLists.of(result.tokens[:, None])
-    finished = is_finished(rows.batch, rows.context.given_prompt, output, result.status == 0)
+    prompt, implementation = rows.context.given_prompt, rows.batch.config.implementation
+    finished = is_finished(rows.batch, prompt, output, result.status == 0, implementation)
     return dataclasses.replace(result, finished=finished), rows.draft
 
 

@@ -124,3 +124,17 @@ pallas.why_unavailable("cpu")
 print("jax.experimental.pallas" in sys.modules, xla_bridge.backends_are_initialized())
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False False"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrapper", ["none", "vmap", "shard_map"])
+def test_a_step_with_every_feature_has_two_kernels_and_no_loop(wrapper):
+    config = js.SamplerConfig(vocab_size=32000, max_model_len=512, pin=True, implementation="pallas")
+    step, arguments = js.step, (js.init_state(config, ROWS), jnp.zeros((ROWS, 32000)))
+    if wrapper != "none":
+        step, arguments = jax.vmap(step), jax.tree.map(lambda leaf: leaf[None], arguments)
+    if wrapper == "shard_map":
+        mesh = jax.sharding.Mesh(jax.devices()[:1], ("data",))
+        step = jax.shard_map(step, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
+    text = lowered(step, *arguments)
+    assert text.count("custom_call @mosaic_gpu") == 2 and "stablehlo.while" not in text

@@ -1,6 +1,7 @@
 """The draw as one Pallas kernel for NVIDIA GPUs, with a program for each row.
 
 `call.py` puts the kernel behind the seam, `launch.py` starts it, and `body.py` is where it begins.
+`repetition.py` has a second, small kernel, which `step` needs.
 """
 
 import re
@@ -9,8 +10,9 @@ import jax
 
 from jaxsample._draw.pallas.launch import interpreter
 from jaxsample._draw.pallas.methods import draw
+from jaxsample._draw.pallas.repetition import ends_in_copies
 
-__all__ = ["draw", "interpreter", "why_unavailable"]
+__all__ = ["draw", "ends_in_copies", "interpreter", "why_unavailable"]
 
 # The kernel has been compiled only for Hopper. For an A100, Mosaic GPU ends the process instead of raising.
 _HOPPER_CAPABILITY, _HOPPER_NAME = "9.0", re.compile(r"\bG?H\d+\b")

@@ -7,11 +7,12 @@ import jax
 from jax import lax
 
 from jaxsample._draw.arithmetic import in_kernel
-from jaxsample._draw.pallas.row import WARPS, Layouts, Ref, Scratch
+from jaxsample._draw.pallas.row import WARPS, Layouts, Ref
 from jaxsample._draw.shard import BLOCK
 
 Inputs = TypeVar("Inputs")
 Outputs = TypeVar("Outputs")
+Scratch = TypeVar("Scratch")
 
 # Inside `with interpreter(name):` the kernel runs on CPU, for tests. It is a part of jit's cache key.
 # - "plain" turns the body into XLA operations, and is quick.
@@ -35,23 +36,24 @@ def launch(
 
     arrays, input_tree = jax.tree.flatten(inputs)
     output_types, output_tree = jax.tree.flatten(outputs)
-    grid = (len(arrays[0]),)
+    scratch_types, scratch_tree = jax.tree.flatten(scratch)
+    grid, num_arrays = (len(arrays[0]),), len(arrays) + len(output_types)
 
     def run(row: jax.Array, refs: Sequence[Ref], layouts: Layouts) -> None:
-        own = [ref.at[row] for ref in refs[: -len(scratch)]]
+        own = [ref.at[row] for ref in refs[:num_arrays]]
         own_inputs, own_outputs = (
             jax.tree.unflatten(input_tree, own[: len(arrays)]),
             jax.tree.unflatten(output_tree, own[len(arrays) :]),
         )
         with in_kernel(True):
-            body(own_inputs, own_outputs, Scratch(*refs[-len(scratch) :]), layouts)
+            body(own_inputs, own_outputs, jax.tree.unflatten(scratch_tree, refs[num_arrays:]), layouts)
 
     if interpreter.value == "plain":
         kernel = pl.pallas_call(
             lambda *refs: run(pl.program_id(0), refs, _NoLayouts()),
             out_shape=output_types,
             grid=grid,
-            scratch_shapes=[pl.ANY(each.shape, each.dtype) for each in scratch],
+            scratch_shapes=[pl.ANY(each.shape, each.dtype) for each in scratch_types],
             interpret=True,
         )
     else:
@@ -64,7 +66,7 @@ def launch(
         kernel = plgpu.kernel(
             draw,
             out_type=output_types,
-            scratch_types=[plgpu.SMEM(each.shape, each.dtype) for each in scratch],
+            scratch_types=[plgpu.SMEM(each.shape, each.dtype) for each in scratch_types],
             grid=grid,
             grid_names=("row",),
             # Only `exp2` is approximated, and no token depends on its last bits.
