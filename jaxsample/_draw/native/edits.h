@@ -101,7 +101,8 @@ class Editor {
             row, [&](const Listed& x) { return FlushedProduct(x.logit, amount(x.logit > 0 ? 0 : 1)); });
       case Operation::kLowerRepeats:
         return SetListed(row, [&](const Listed& x) {
-          return x.logit - RepeatPenalty(amount(0), amount(1), x.count - edit.repeats.shortest[r]);
+          const int32_t excess = x.count - std::max(edit.repeats.shortest[r], 0);
+          return x.logit - RepeatPenalty(amount(0), amount(1), excess);
         });
     }
   }
