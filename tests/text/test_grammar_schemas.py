@@ -94,6 +94,24 @@ def test_no_number_outside_large_bounds_is_accepted():
     assert compiled > 60
 
 
+@pytest.mark.parametrize(
+    ("bounds", "good", "bad"),
+    [
+        ({"exclusiveMinimum": 0, "maximum": 0.5}, ["0.000001", "0.3", "0.5"], ["0", "0.0", "0.6"]),
+        ({"exclusiveMinimum": 1, "exclusiveMaximum": 1.05}, ["1.001", "1.04"], ["1", "1.0", "1.05"]),
+        ({"minimum": -1.5, "exclusiveMaximum": -1}, ["-1.5", "-1.001"], ["-1", "-1.0"]),
+        ({"minimum": -0.5, "exclusiveMaximum": 0.0}, ["-0.2"], ["-0", "0", "-0.0"]),
+        ({"exclusiveMinimum": 0, "maximum": 1e-12}, ["0.0000000000005"], ["0"]),
+        ({"exclusiveMinimum": 10**9, "maximum": 10**9 + 0.5}, ["1000000000.25"], ["1000000000"]),
+        ({"allOf": [{"exclusiveMinimum": 2}, {"maximum": 2.5}]}, ["2.25"], ["2"]),
+        ({"exclusiveMinimum": 0, "maximum": 1}, ["0.000000000001", "1"], ["0"]),
+    ],
+)
+def test_an_exclusive_bound_is_excluded_from_a_range_that_holds_no_other_integer(bounds, good, bad):
+    constraint = {"json": {"type": "number", **bounds}}
+    assert [number for number in good + bad if model().accepts(constraint, number)] == good
+
+
 def test_a_long_fraction_is_written_exactly_or_refused():
     rng, written = random.Random(0), 0
     for number in (rng.random() * 10 ** rng.randint(-3, 6) for _ in range(100)):

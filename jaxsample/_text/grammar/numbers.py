@@ -8,7 +8,7 @@ import json
 import math
 from collections.abc import Mapping
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeGuard
 
 from jaxsample._extras import import_extra
 
@@ -17,6 +17,7 @@ _INT64_MAX = 2**63 - 1
 _HIGHEST = 2**63 - 1024  # The highest float64 that an int64 holds.
 _NEEDS_OTHER_BOUND = 10**18  # llguidance overflows on a range that starts here and has no end.
 _MAX_DIVISOR = 2**32 // 10 - 1  # It keeps ten times a remainder in 32 bits.
+_SPARE_DIGITS = 9  # A bound that moves inward gives up at most a billionth of its range.
 _WAY_OUT = "so give such a number as a string"
 _SIDES = {1: ("maximum", "exclusiveMaximum"), -1: ("minimum", "exclusiveMinimum")}
 
@@ -45,6 +46,35 @@ def with_exact_numbers(schema: dict[str, Any], *, may_be_integer: bool) -> dict[
             schema[_SIDES[-sign][0]] = -sign * _large_bound(_INT64_MAX, -sign, schema)
     if len(limits) == 2 and -limits[-1] <= limits[1] and schema["minimum"] > schema["maximum"]:
         raise ValueError(f"llguidance can write no number from {-limits[-1]} to {limits[1]}, {_WAY_OUT}")
+    return schema
+
+
+def fractional_bounds(document: Any) -> set[tuple[int, float]]:
+    """The bounds anywhere in a schema that are not whole numbers, each with the sign of its side."""
+    if isinstance(document, list | tuple):
+        return set().union(*map(fractional_bounds, document))
+    if not isinstance(document, Mapping):
+        return set()
+    own = {
+        (sign, document[key])
+        for sign, keys in _SIDES.items()
+        for key in keys
+        if _is_number(document.get(key))
+    }
+    return {(sign, bound) for sign, bound in own if bound % 1} | fractional_bounds(list(document.values()))
+
+
+def with_excluded_integers(schema: dict[str, Any], others: set[tuple[int, float]]) -> dict[str, Any]:
+    """Moves an exclusive whole bound a little inward, if one of the `others` faces it from under 1 away.
+
+    In a range such as (0, 0.5], llguidance would allow the 0. The other bound may come from an `allOf`.
+    """
+    for sign, (_, key) in _SIDES.items():
+        if _is_number(bound := schema.get(key)) and abs(bound) < _ALL_EXACT and not bound % 1:
+            gaps = [sign * (bound - other) for side, other in others if side != sign]
+            if (gap := min((gap for gap in gaps if gap > 0), default=1)) < 1:
+                step = max(10.0 ** (math.floor(math.log10(gap)) - _SPARE_DIGITS), math.ulp(bound))
+                schema = schema | {key: bound - sign * step}
     return schema
 
 
@@ -86,7 +116,7 @@ def _large_bound(limit: int, sign: int, schema: Mapping[str, Any]) -> int:
     if is_integer and sign == 1 and limit >= _INT64_MAX:
         return _INT64_MAX  # This one saturates to itself.
     if limit < -_HIGHEST:
-        raise ValueError(f"llguidance cannot write numbers beyond {sign * limit}, {_WAY_OUT}")
+        raise ValueError(f"llguidance cannot write numbers beyond int64, such as {sign * limit}, {_WAY_OUT}")
     bound = float(min(limit, _HIGHEST))
     while bound > limit or (not is_integer and _printed(bound) > limit):
         bound = math.nextafter(bound, -math.inf)
@@ -107,5 +137,5 @@ def _printed(number: float) -> Fraction:
     return Fraction(repr(float(number)))
 
 
-def _is_number(value: object) -> bool:
+def _is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxsample._params.structured import StructuredOutputsParams
 from jaxsample._text.grammar.closed_objects import close_objects
-from jaxsample._text.grammar.numbers import with_exact_numbers
+from jaxsample._text.grammar.numbers import fractional_bounds, with_exact_numbers, with_excluded_integers
 from jaxsample._text.grammar.schema_walk import map_subschemas
 from jaxsample._text.grammar.terminal_size import check_regex
 
@@ -20,7 +20,7 @@ _ONE_LINE = {
 
 def prepare_schema(schema: Any, params: StructuredOutputsParams | None = None) -> Any:
     """A copy for llguidance. Raises ValueError for a schema that it would get wrong, or be slow on."""
-    schema = _checked(schema, '"integer"' in json.dumps(schema))
+    schema = _checked(schema, '"integer"' in json.dumps(schema), fractional_bounds(schema))
     if params is None:
         return schema
     options: Mapping[str, Any] = {}
@@ -34,12 +34,12 @@ def prepare_schema(schema: Any, params: StructuredOutputsParams | None = None) -
     return {**schema, "x-guidance": {**schema.get("x-guidance", {}), **options}}
 
 
-def _checked(schema: Any, has_integers: bool) -> Any:
+def _checked(schema: Any, has_integers: bool, bounds: set[tuple[int, float]]) -> Any:
     if not isinstance(schema, Mapping):
         return schema
     patterns = schema.get("patternProperties")
     for pattern in (schema.get("pattern"), *(patterns if isinstance(patterns, Mapping) else ())):
         if isinstance(pattern, str):
             check_regex(pattern)
-    schema = map_subschemas(schema, lambda _keyword, _key, inner: _checked(inner, has_integers))
-    return with_exact_numbers(schema, may_be_integer=has_integers)
+    schema = map_subschemas(schema, lambda _keyword, _key, inner: _checked(inner, has_integers, bounds))
+    return with_exact_numbers(with_excluded_integers(schema, bounds), may_be_integer=has_integers)
