@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
@@ -57,6 +58,7 @@ def render_chat(
             rule = f"could not be put in the model's chat template: {one_line(error)!r}. Try a raw prompt."
             raise ParameterError("messages", messages, rule) from error
 
+    conversation = _with_usable_content(conversation, render)
     conversation = _with_parts_joined(conversation, _roles_that_take_parts(conversation, render))
     if not continued:
         return render(conversation)
@@ -79,17 +81,39 @@ def _plain_data(value: object) -> Any:
 
 
 def _read_messages(messages: Iterable[object]) -> list[Message]:
-    """Copies of the messages, without their nulls, and with any reasoning under the names templates read."""
+    """Copies of the messages, with no null but `content`, and reasoning under the names templates read."""
     is_list = isinstance(messages, Iterable) and not isinstance(messages, str | bytes | Mapping)
     listed: list[Any] = _plain_data(list(messages)) if is_list else [None]
     if not all(isinstance(message, dict) and isinstance(message.get("role"), str) for message in listed):
         raise ParameterError("messages", messages, 'must be a list like [{"role": "user", "content": "Hi"}].')
-    conversation = [{key: value for key, value in m.items() if value is not None} for m in listed]
+    conversation = [
+        {key: value for key, value in m.items() if value is not None or key == "content"} for m in listed
+    ]
     for message in conversation:
         if reasoning := [message[name] for name in _REASONING_FIELDS if name in message]:
             message["reasoning_content"] = reasoning[0]
             message.setdefault("thinking", reasoning[0])
     return conversation
+
+
+def _with_usable_content(conversation: list[Message], render: _Render) -> list[Message]:
+    """A tool call comes with no content. Some templates test for that, and the others need an empty text."""
+    emptied = [
+        m | {"content": ""} if m["role"] == "assistant" and m.get("content") is None else m
+        for m in conversation
+    ]
+    if emptied == conversation:
+        return conversation
+
+    def printed_nones(messages: list[Message]) -> float:
+        try:
+            return render(_with_parts_joined(messages, _roles_that_take_parts(messages, render))).count(
+                "None"
+            )
+        except ParameterError:
+            return math.inf
+
+    return min(conversation, emptied, key=printed_nones)
 
 
 def _check_options(variables: dict[str, Any], continued: bool | str) -> None:

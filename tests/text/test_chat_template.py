@@ -94,3 +94,17 @@ def test_a_refusal_is_one_short_line_that_names_what_is_at_fault(template, messa
 def test_an_option_about_tokenizing_gives_a_warning():
     with pytest.warns(UserWarning, match="tokenize=True has no effect"):
         assert render(PLAIN, TURNS, tokenize=True) == render(PLAIN, TURNS, tokenize=False)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("'<' + m.content + '>'", "<>"),
+        ("'<' ~ m.content ~ '>'", "<>"),
+        ("m.content.strip()", ""),
+        ("'call' if m.content is none else 'text'", "call"),
+    ],
+)
+def test_a_tool_call_has_no_content_in_the_way_that_its_template_expects(content, expected):
+    call = {"role": "assistant", "content": None, "refusal": None, "tool_calls": [{"id": "a"}]}
+    assert render("{% for m in messages %}{{ " + content + " }}{% endfor %}", [call]) == expected
