@@ -5,10 +5,12 @@ its first axis.
 """
 
 import abc
+from typing import ClassVar
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxsample._draw.arithmetic import flush, widen
 from jaxsample._draw.edits import Edit, EditedLogits
@@ -17,12 +19,18 @@ from jaxsample._draw.manual_axes import vary_like
 from jaxsample._draw.shard import Shard
 from jaxsample._draw.xla.edits import apply_edits
 from jaxsample._features.context import Context
+from jaxsample._params.errors import ParameterError
+from jaxsample._params.internal import parse_field
+from jaxsample._params.sampling import SamplingParams
 from jaxsample._pytrees import jit_by_class
 from jaxsample._tokens import Tokens
 
 
 class BuiltInProcessor(abc.ABC):
     """A processor that is written for a batch."""
+
+    # For some of its attributes, the field of `SamplingParams` whose range a request is held to.
+    _checked_as: ClassVar[dict[str, str]] = {}
 
     @abc.abstractmethod
     def apply(self, logits: jax.Array, context: Context) -> jax.Array:
@@ -42,6 +50,17 @@ class EditingProcessor(BuiltInProcessor):
 
     def apply(self, logits: jax.Array, context: Context) -> jax.Array:
         return apply_edits(EditedLogits(logits, edits=self.edits(context)), context.shard)
+
+
+def check_ranges(processor: BuiltInProcessor) -> None:
+    """Refuses a value that the request's field of the same meaning would refuse."""
+    for attribute, field in processor._checked_as.items():
+        value = np.asarray(getattr(processor, attribute)).tolist()
+        try:
+            parse_field(SamplingParams, field, value, strict=isinstance(value, str))
+        except ParameterError as error:
+            part = f"{type(processor).__name__}.{attribute}"
+            raise ParameterError("logits_processors", value, error.rule, part=part) from None
 
 
 @jax.custom_jvp

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Self
+from typing import ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -54,6 +54,12 @@ class DRY(EditingProcessor):
     breaker_mask: Values
     breaker_ids: Values
     breaker_remaining: Values
+
+    _checked_as: ClassVar[dict[str, str]] = {
+        "multiplier": "dry_multiplier",
+        "base": "dry_base",
+        "allowed_length": "dry_allowed_length",
+    }
 
     @classmethod
     def of(

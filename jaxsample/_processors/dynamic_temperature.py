@@ -1,5 +1,7 @@
 """Dynamic temperature, which is low where the model is sure and high where it is not."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -41,6 +43,12 @@ class DynamicTemperature(Method):
     temperature: Values
     range: Values
     exponent: Values = 1.0
+
+    _checked_as: ClassVar[dict[str, str]] = {
+        "temperature": "temperature",
+        "range": "dynatemp_range",
+        "exponent": "dynatemp_exponent",
+    }
 
     def settings(self, context: Context) -> dict[str, jax.Array]:
         return {

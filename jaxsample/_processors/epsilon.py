@@ -1,5 +1,7 @@
 """Epsilon sampling (Hewitt et al., 2022)."""
 
+from typing import ClassVar
+
 import jax
 
 from jaxsample._features.context import Context, Values
@@ -23,6 +25,8 @@ class Epsilon(Method):
     """
 
     cutoff: Values
+
+    _checked_as: ClassVar[dict[str, str]] = {"cutoff": "epsilon_cutoff"}
 
     def settings(self, context: Context) -> dict[str, jax.Array]:
         return {"epsilon_cutoff": context.scalars(self.cutoff)}

@@ -1,5 +1,7 @@
 """Eta sampling (Hewitt et al., 2022), whose cutoff falls as the entropy rises."""
 
+from typing import ClassVar
+
 import jax
 
 from jaxsample._features.context import Context, Values
@@ -23,6 +25,8 @@ class Eta(Method):
     """
 
     cutoff: Values
+
+    _checked_as: ClassVar[dict[str, str]] = {"cutoff": "eta_cutoff"}
 
     def settings(self, context: Context) -> dict[str, jax.Array]:
         return {"eta_cutoff": context.scalars(self.cutoff)}

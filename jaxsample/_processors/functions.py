@@ -1,5 +1,6 @@
 """Users' pure functions as processors, and chains of processors. Released pickles name these classes."""
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -21,6 +22,7 @@ from jaxsample._pytrees import classes_in, pytree_dataclass, static_field
 
 Processor = Callable[..., Any]
 
+_SCALARS = (int, float, str, type(None))
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -53,6 +55,8 @@ def form_of(processor: Processor) -> Form:
     required = [p for p in parameters if p.default is p.empty and p.kind in (*_POSITIONAL, p.KEYWORD_ONLY)]
     takes_key = any(p.name == "key" and p.kind is p.KEYWORD_ONLY for p in required)
     required = [p for p in required if not (takes_key and p.name == "key")]
+    if required and required[-1].name == "key" and any(p.name == "logits" for p in required):
+        raise refusal(processor, "takes its key by position. Write f(output, logits, *, key), with the star.")
     if len(required) not in (2, 3) or any(p.kind not in _POSITIONAL for p in required):
         names = ", ".join(p.name for p in required)
         raise refusal(
@@ -84,7 +88,23 @@ class _Static:
         return re.sub(r" at 0x\w+", "", repr(parts))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.call(*args, **kwargs)
+        return _with_copied_arrays(self.call)(*args, **kwargs)
+
+
+def _with_copied_arrays(value: Any) -> Any:
+    """JAX remembers what it made of a float64 array, and would miss a change in place."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if type(value) is functools.partial:
+        keywords = {name: _with_copied_arrays(item) for name, item in value.keywords.items()}
+        return functools.partial(
+            _with_copied_arrays(value.func), *map(_with_copied_arrays, value.args), **keywords
+        )
+    if _is_frozen_dataclass(value):
+        attributes, value = _attributes(value), copy.copy(value)
+        for name, item in attributes:
+            object.__setattr__(value, name, _with_copied_arrays(item))
+    return value
 
 
 def _identity(value: Any) -> Any:
@@ -94,7 +114,7 @@ def _identity(value: Any) -> Any:
     if inspect.ismethod(value):
         return _identity((value.__func__, value.__self__))
     if _is_frozen_dataclass(value):
-        return type(value), _identity(tuple(getattr(value, spec.name) for spec in dataclasses.fields(value)))
+        return type(value), _identity(_attributes(value))
     if isinstance(value, tuple):
         return type(value), *map(_identity, value)
     if isinstance(value, list | set | dict):
@@ -103,11 +123,29 @@ def _identity(value: Any) -> Any:
         return id(value), value.tobytes()
     if isinstance(value, jax.tree_util.PyTreeDef):
         return value, classes_in(value.unflatten([0] * value.num_leaves))
+    if _is_plain_object(value):
+        return id(value), tuple(item for item in vars(value).items() if isinstance(item[1], _SCALARS))
     try:
         hash(value)
     except TypeError:
         return id(value)
     return type(value), value
+
+
+def _attributes(instance: Any) -> tuple[tuple[str, Any], ...]:
+    """A dataclass's fields, and what else it has set. A cached property follows from those."""
+    names = [spec.name for spec in dataclasses.fields(instance)] + list(getattr(instance, "__dict__", ()))
+    return tuple(
+        (name, getattr(instance, name))
+        for name in dict.fromkeys(names)
+        if not isinstance(getattr(type(instance), name, None), functools.cached_property)
+    )
+
+
+def _is_plain_object(value: object) -> bool:
+    """Whether it is an instance with attributes, that is compared by its address or cannot be hashed."""
+    has_attributes = hasattr(value, "__dict__") and not callable(value) and not inspect.ismodule(value)
+    return has_attributes and type(value).__hash__ in (None, object.__hash__)
 
 
 def _is_pytree(value: object) -> bool:

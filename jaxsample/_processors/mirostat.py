@@ -1,6 +1,6 @@
 """Mirostat 2 (Basu et al., 2021), which steers the tokens' mean surprise to a target."""
 
-from typing import NoReturn
+from typing import ClassVar, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -40,6 +40,8 @@ class Mirostat(BuiltInProcessor):
 
     tau: Values = 5.0
     eta: Values = 0.1
+
+    _checked_as: ClassVar[dict[str, str]] = {"tau": "mirostat_tau", "eta": "mirostat_eta"}
 
     def init(self, context: Context) -> jax.Array:
         """Each row's `mu` before its first token."""

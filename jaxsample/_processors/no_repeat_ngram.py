@@ -1,5 +1,7 @@
 """Banning any n-gram from occurring twice."""
 
+from typing import ClassVar
+
 import jax.numpy as jnp
 
 from jaxsample._draw.edits import Edit, Operation, Repeats
@@ -27,6 +29,8 @@ class NoRepeatNGram(EditingProcessor):
     """
 
     size: Values
+
+    _checked_as: ClassVar[dict[str, str]] = {"size": "no_repeat_ngram_size"}
 
     def edits(self, context: Context) -> tuple[Edit, ...]:
         history, size = context.prompt + context.output, context.scalars(self.size, jnp.int32)

@@ -133,7 +133,7 @@ def on_host(function: Processor) -> Processor:
             `[V]`. It returns the new row, or None if it edited the row in place. If it raises, the error
             is logged and that row alone gets `Status.INVALID_LOGITS`. It is called once for each token,
             and its row accepts no drafts. With `n > 1`, each output gets `function.clone()` if that method
-            exists, and otherwise they share the function.
+            exists, and otherwise they share the function. So pass an object with a state, and not its method.
 
     Examples:
         >>> def no_repeats(output, logits):

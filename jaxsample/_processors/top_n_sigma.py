@@ -1,5 +1,7 @@
 """Top-n-sigma (Tang et al., 2024), whose cut does not depend on the temperature."""
 
+from typing import ClassVar
+
 import jax
 
 from jaxsample._features.context import Context, Values
@@ -25,6 +27,8 @@ class TopNSigma(Method):
     """
 
     n: Values
+
+    _checked_as: ClassVar[dict[str, str]] = {"n": "top_n_sigma"}
 
     def settings(self, context: Context) -> dict[str, jax.Array]:
         return {"top_n_sigma": context.scalars(self.n)}

@@ -1,5 +1,7 @@
 """Locally typical sampling (Meister et al., 2023)."""
 
+from typing import ClassVar
+
 import jax
 
 from jaxsample._features.context import Context, Values
@@ -25,6 +27,8 @@ class Typical(Method):
     """
 
     typical_p: Values
+
+    _checked_as: ClassVar[dict[str, str]] = {"typical_p": "typical_p"}
 
     def settings(self, context: Context) -> dict[str, jax.Array]:
         return {"typical_p": context.scalars(self.typical_p)}

@@ -12,7 +12,7 @@ from jaxsample._features.feature import Feature, is_pinned
 from jaxsample._params.admission import Request
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.errors import ParameterError
-from jaxsample._processors.built_in import BuiltInProcessor
+from jaxsample._processors.built_in import BuiltInProcessor, check_ranges
 from jaxsample._processors.chain import flatten
 from jaxsample._processors.functions import refusal
 from jaxsample._processors.mirostat import Mirostat
@@ -32,7 +32,10 @@ class UserProcessorsFeature(Feature[UserProcessors]):
     pin = None
 
     def pack(self, request: Request) -> UserProcessors | None:
-        parts = [_split(processor) for processor in flatten(request.params.logits_processors)]
+        processors = flatten(request.params.logits_processors)
+        for processor in processors:
+            check_ranges(processor)
+        parts = [_split(processor) for processor in processors]
         if not parts:
             return None
         return UserProcessors(None, [leaves for _, leaves in parts], tuple(kind for kind, _ in parts))

@@ -37,6 +37,8 @@ class XTC(Method):
     probability: Values
     threshold: Values = 0.1
 
+    _checked_as: ClassVar[dict[str, str]] = {"probability": "xtc_probability", "threshold": "xtc_threshold"}
+
     def settings(self, context: Context) -> dict[str, jax.Array]:
         probability, threshold = context.scalars(self.probability), context.scalars(self.threshold)
         acts, is_valid = uniform(context.key, Tag.XTC) < probability, (probability >= 0) & (threshold >= 0)

@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 import pickle
+import types
 from typing import Any
 
 import flax.serialization
@@ -135,3 +137,78 @@ def test_generate_and_beam_search_run_each_model_class():
         (result,) = js.generate(always(token), [1, 2], js.SamplingParams(temperature=0, max_tokens=2))
         (beams,) = js.beam_search(always(token), [1, 2], js.BeamSearchParams(beam_width=1, max_tokens=2))
         assert result.outputs[0].token_ids == beams.outputs[0].token_ids == [token] * 2
+
+
+def added(*processors):
+    requests = [js.SamplingParams(seed=0, logits_processors=[processor]) for processor in processors]
+    output = js.Tokens.from_lists([[1]] * len(requests))
+    return js.process(
+        np.zeros((len(requests), 8), np.float32), js.compile_params(requests, CONFIG), output=output
+    )[:, 0].tolist()
+
+
+def test_frozen_dataclasses_are_told_apart_by_attributes_that_are_no_fields():
+    @dataclasses.dataclass(frozen=True)
+    class Shift:
+        given: dataclasses.InitVar[float]
+
+        def __post_init__(self, given):
+            object.__setattr__(self, "amount", given)
+
+        def __call__(self, output, logits):
+            return logits + self.amount
+
+    assert added(Shift(1.0), Shift(2.0)) == [1, 2]
+
+
+@pytest.mark.parametrize("kind", [types.SimpleNamespace, type("Settings", (), {})])
+def test_a_new_partial_sees_a_setting_that_has_changed(kind):
+    def shift(settings, output, logits):
+        return logits + settings.amount
+
+    settings = kind()
+    for amount in (1.0, 2.0):
+        settings.amount = amount
+        assert added(functools.partial(shift, settings)) == [amount]
+
+
+def test_a_new_partial_or_frozen_dataclass_sees_an_array_that_has_changed():
+    def shift(amounts, output, logits):
+        return logits + jnp.asarray(amounts).sum()
+
+    @dataclasses.dataclass(frozen=True)
+    class Shift:
+        amounts: np.ndarray
+
+        def __call__(self, output, logits):
+            return shift(self.amounts, output, logits)
+
+    amounts = np.zeros(1)
+    for amount in (1.0, 2.0):
+        amounts[0] = amount
+        assert added(functools.partial(shift, amounts), Shift(amounts)) == [amount] * 2
+
+
+def test_a_key_that_is_taken_by_position_is_refused():
+    with pytest.raises(js.ParameterError, match="with the star"):
+        added(lambda output, logits, key: logits)
+
+
+@pytest.mark.parametrize(
+    ("processor", "name"),
+    [
+        (js.processors.Typical(-1.0), "Typical.typical_p"),
+        (js.processors.Typical("0.9"), "Typical.typical_p"),
+        (js.processors.Epsilon(np.nan), "Epsilon.cutoff"),
+        (js.processors.Eta(2.0), "Eta.cutoff"),
+        (js.processors.XTC(5.0), "XTC.probability"),
+        (js.processors.TopNSigma(np.nan), "TopNSigma.n"),
+        (js.processors.Mirostat(tau=-3.0), "Mirostat.tau"),
+        (js.processors.NoRepeatNGram(-2), "NoRepeatNGram.size"),
+        (js.processors.DynamicTemperature(1.0, -1.0), "DynamicTemperature.range"),
+        (js.chain(js.processors.DRY.of(0.8, base=0.5)), "DRY.base"),
+    ],
+)
+def test_a_method_is_held_to_the_range_of_its_field(processor, name):
+    with pytest.raises(js.ParameterError, match=f"{name}.* must"):
+        added(processor)
