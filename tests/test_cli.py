@@ -250,6 +250,9 @@ def test_each_method_has_flags_under_its_own_names_and_those_of_llama_cpp():
     assert request("--typical", "0.5", "--mirostat-lr", "0.3", "--top-nsigma", "-1") == js.SamplingParams(
         max_tokens=256, typical_p=0.5, mirostat_eta=0.3, top_n_sigma=-1
     )
+    assert request("--temp", "0.5", "--repeat-penalty", "1.1") == js.SamplingParams(
+        max_tokens=256, temperature=0.5, repetition_penalty=1.1
+    )
     breaker = "--dry-sequence-breaker"
     assert request(breaker, r"\n", breaker, "*").dry_sequence_breakers == ["\n", "*"]
     assert request(breaker, "none").dry_sequence_breakers == []

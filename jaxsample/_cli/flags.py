@@ -19,7 +19,18 @@ from jaxsample.demo.loading import DEFAULT_MODEL
 
 _MAX_TOKENS = 256
 _MAX_INPUT_BYTES = 2**24
-_FIELD_FLAGS = ("temperature", "top_k", "top_p", "min_p", "seed", "max_tokens", "n", "stop", "logprobs")
+_FIELD_FLAGS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "seed",
+    "max_tokens",
+    "n",
+    "stop",
+    "logprobs",
+)
 # For each of the methods' numbers: its placeholder, and what it does.
 _METHOD_FLAGS = {
     "no_repeat_ngram_size": ("N", "never repeat N tokens in a row"),
@@ -60,10 +71,11 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--self-test", action="store_true", help="check the sampler on this machine")
 
     add = parser.add_argument_group("sampling").add_argument
-    add("--temperature", type=float, metavar="T", help="0 is greedy (1)")
+    add("--temperature", "--temp", type=float, metavar="T", help="0 is greedy (1)")
     add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="keep the fewest tokens with this share of the mass")
     add("--min-p", type=float, metavar="P", help="keep tokens at least P times as likely as the first")
+    add("--repetition-penalty", "--repeat-penalty", type=float, metavar="X", help="over 1, repeat less (1)")
     add("--seed", type=int, help="left out, one is picked and printed")
     add("--max-tokens", type=int, metavar="N", help=f"the most to generate ({_MAX_TOKENS})")
     add("-n", type=int, help="how many outputs (1)")
@@ -94,7 +106,11 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
     flags, unknown = parser.parse_known_args(argv)
     if unknown:
-        hint = "" if unknown[0].startswith("-") else ". Put the whole prompt in quotes"
+        hint = (
+            ". Other fields go in --params"
+            if unknown[0].startswith("-")
+            else ". Put the whole prompt in quotes"
+        )
         parser.error(f"unrecognized argument {reprlib.repr(unknown[0])}{hint}")
     if flags.self_test:
         if len(argv) > 1:

@@ -67,8 +67,8 @@ class SamplerConfig(Validated):
         masked_token_ids: Ids that no request may generate.
         stream_interval: The fewest tokens between two outputs of a stream.
         pin: True, or the names of some features, to fix the compiled structure whatever requests ask.
-            A name is a field of `SamplingParams`, `"penalties"`, `"trace_replay"`, `"on_host"`,
-            `"wide_lists"` or `"all"`.
+            A name is a field of `SamplingParams`, a decoding method such as `"dry"` or `"no_repeat_ngram"`,
+            `"penalties"`, `"trace_replay"`, `"on_host"`, `"wide_lists"` or `"all"`.
         processors: The custom processors, or lists of them, that requests may use under a pin.
         vocab_axis: The mesh axis, or axes, that the vocabulary is sharded over.
         noise: `"jaxsample"`, or `"vllm"` for the tokens that vLLM draws from the same seeds.

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -9,6 +10,7 @@ from jaxsample._params.errors import ParameterError, quote_name, warn
 from jaxsample._params.fields import Bool, Count, Distinct, Float, List, Word
 from jaxsample._params.json_text import JsonObject, parse_json
 from jaxsample._params.other_samplers import NEUTRAL, is_one_of
+from jaxsample._params.spellings import RENAMED
 from jaxsample._params.validated import Validated, field, flag
 
 if TYPE_CHECKING:
@@ -96,7 +98,8 @@ def with_model_defaults(
                 dict.fromkeys(changes.keys() - fields, "generation_config")
             )
         except ParameterError as error:
-            warn(f"generation_config.{key} is not applied, because {error.parameter} {error.rule}")
+            subject = "it" if error.parameter == "generation_config" else error.parameter
+            warn(f"generation_config.{key} is not applied, because {subject} {error.rule}")
     return params
 
 
@@ -147,6 +150,10 @@ def _warn_of_unused_keys(config: Mapping[str, Any]) -> None:
             # transformers reads it only without max_new_tokens, and writes 20 where it is unset.
             if "max_new_tokens" not in config and not is_one_of(value, [20]):
                 warn("generation_config.max_length is not applied. Use it as the config's max_model_len.")
+        elif (name := RENAMED.get(key)) in _DEFAULTS:
+            warn(f"generation_config.{key} is not applied. In this file it is called {name}.")
+        elif key == "num_return_sequences" and not is_one_of(value, NEUTRAL[key]):
+            warn(f"generation_config.{key} is not applied. Set n in the request.")
         elif not is_one_of(value, [*NEUTRAL.get(key, ()), [], {}]):
             warn(
                 f"generation_config.{quote_name(key)} is not applied, since no field of SamplingParams means "
@@ -158,5 +165,11 @@ def _read(generation_config: JsonObject) -> dict[str, Any]:
     refuse = functools.partial(ParameterError, "generation_config", generation_config)
     config = {key: value for key, value in parse_json(generation_config, refuse).items() if value is not None}
     if isinstance(config.get("sequence_bias"), Mapping):  # In Python, transformers also takes {ids: bias}.
-        config["sequence_bias"] = list(config["sequence_bias"].items())
+        config["sequence_bias"] = [(_ids(ids), bias) for ids, bias in config["sequence_bias"].items()]
     return config
+
+
+def _ids(key: object) -> object:
+    """transformers saves a tuple of ids that is a key as its text, such as "(6, 7)"."""
+    is_saved = isinstance(key, str) and re.fullmatch(r"\([\d, ]+\)", key)
+    return re.findall(r"\d+", str(key)) if is_saved else key

@@ -24,7 +24,8 @@ def parse_json(document: JsonObject, refuse: Callable[[str], ParameterError]) ->
         except RecursionError:
             raise refuse("is nested too deeply to read. Flatten it.") from None
     if not isinstance(parsed, Mapping) or not all(isinstance(name, str) for name in parsed):
-        raise refuse(f"must be a JSON object, {{...}}, but is a {type(parsed).__name__}.")
+        way_out = " Pass its to_dict()." if hasattr(parsed, "to_dict") else ""
+        raise refuse(f"must be a JSON object, {{...}}, but is a {type(parsed).__name__}.{way_out}")
     return dict(parsed)
 
 

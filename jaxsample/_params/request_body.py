@@ -51,7 +51,8 @@ def read(cls: type[_Params], body: JsonObject, generation_config: JsonObject | N
         fields["prompt_logprobs"], sent_as["prompt_logprobs"] = count, key
 
     try:
-        params = with_model_defaults(cls, fields, generation_config, unlimited=is_chat)._sent_as(sent_as)
+        unlimited = is_chat or document.get("options") is not None
+        params = with_model_defaults(cls, fields, generation_config, unlimited=unlimited)._sent_as(sent_as)
     except ParameterError as error:
         if (key := sent_as.get(error.parameter, "")) in given:
             raise ParameterError(key, given[key], error.rule) from None

@@ -93,6 +93,8 @@ def _format(key: str, given: Any) -> dict[str, Any]:
         'must have the "type" text, json_object, json_schema or structural_tag. '
         'A schema goes in {"type": "json_schema", "json_schema": {"schema": {...}}}.'
     )
+    if isinstance(value, Mapping) and value.get("type") == "json_schema":
+        rule = 'has no schema. It goes in {"type": "json_schema", "json_schema": {"schema": {...}}}.'
     if key == "text":
         rule = 'must be like {"format": {"type": "json_schema", "schema": {...}}}. A prompt goes in prompt.'
     raise ParameterError(key, given, rule)

@@ -23,9 +23,10 @@ _PASSED_OVER = frozenset(
     storage_routing store stream stream_options suffix truncate_prompt_tokens truncation truncation_side user
     verbosity web_search_options
 
-    backend_sampling chat_format id_slot lora n_cache_reuse n_discard n_keep parse_tool_calls reasoning_format
-    response_fields return_progress return_tokens speculative.n_max speculative.n_min speculative.p_min
-    thinking_forced_open timings_per_token verbose
+    backend_sampling chat_format generation_prompt id_slot lora n_cache_reuse n_discard n_keep
+    parse_tool_calls reasoning_format reasoning_in_content response_fields return_progress return_tokens
+    speculative.n_max speculative.n_min speculative.p_min speculative.types thinking_forced_open
+    timings_per_token verbose
 
     context f16_kv images keep_alive low_vram main_gpu num_batch num_ctx num_gpu num_keep num_thread numa raw
     runner shift system template think truncate use_mlock use_mmap vocab_only
@@ -39,7 +40,7 @@ _ONLY_NEUTRAL: dict[str, tuple[tuple[object, ...], str]] = {
     "use_beam_search": ((False,), _FOR_BEAM_SEARCH),
     "length_penalty": (NEUTRAL["length_penalty"], _FOR_BEAM_SEARCH),
     "num_beams": (NEUTRAL["num_beams"], _FOR_BEAM_SEARCH),
-    "samplers": ((), "sets the order of the stages, which is fixed here. Remove it."),
+    "samplers": ((), "sets the order of the stages, which is fixed here. Remove it, or use processors."),
     "do_sample": ((True,), "asks for greedy decoding. Use a temperature of 0 instead."),
     "logits_processors": (
         ([], ()),

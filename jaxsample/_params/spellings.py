@@ -57,6 +57,9 @@ def given_keys(document: Mapping[str, Any]) -> dict[str, Any]:
     for key, nothing in {"stop": "", "grammar": "", "format": "", "logit_bias": [], "n_probs": 0}.items():
         if is_one_of(given.get(key), [nothing]):  # What a form sends for an empty box.
             del given[key]
+    if is_one_of(given.get("max_tokens"), [-1]):  # No limit, in llama.cpp, where this key is n_predict too.
+        given.setdefault("n_predict", given["max_tokens"])
+        del given["max_tokens"]
     if is_between(given.get("adaptive_target"), -math.inf, 0):
         del given["adaptive_target"]
     if is_between(given.get("dry_base"), 0, 1) and is_one_of(given.get("dry_multiplier", 0), [0]):

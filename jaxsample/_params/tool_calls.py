@@ -9,7 +9,7 @@ from jaxsample._params.structured import StructuredOutputsParams, read_constrain
 
 KEYS = ("tools", "tool_choice", "functions", "function_call", "parallel_tool_calls")
 
-_NO_PARAMETERS = {"type": "object", "properties": {}}
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 # In a schema, these keywords hold data, and these map arbitrary names to schemas.
 _DATA_KEYWORDS = ("const", "enum", "default", "examples")
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")

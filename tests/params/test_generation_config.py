@@ -75,6 +75,11 @@ def test_eos_ids_may_be_a_list_a_bare_id_or_null(value, ids):
             {"logit_bias": {1: 5, 3: -500}},
         ),
         ({"sequence_bias": [[[1, 2], -math.inf]]}, {}, {"bad_words_token_ids": [[1, 2]]}),
+        (
+            {"sequence_bias": {"(5,)": -2, "(6, 7)": -math.inf}},
+            {},
+            {"logit_bias": {5: -2}, "bad_words_token_ids": [[6, 7]]},
+        ),
         ({"do_sample": False, "top_k": 5}, {"top_p": 0.5}, {"temperature": 0}),
         ({"do_sample": False, "top_k": 5}, {"temperature": 0.5}, {"top_k": 5}),
         ({"num_beams": 1, "typical_p": 1.0, "max_length": 20, "begin_suppress_tokens": []}, {}, {}),
@@ -95,6 +100,7 @@ def test_the_keys_of_a_model_take_effect(model, given, fields):
         "num_beams": 4, "num_return_sequences": 2, "guidance_scale": 3, "watermarking_config": {"bias": 2},
         "exponential_decay_length_penalty": [5, 1.1], "max_time": 9, "a_later_method": 0,
         "sequence_bias": [[[1, 2], 3.0]], "suppress_tokens": "all", "bad_words_ids": [[]],
+        "repeat_penalty": 1.1,
     }.items(),
 )  # fmt: skip
 def test_a_key_that_cannot_take_effect_warns_by_name_at_the_line_of_the_caller(key, value):

@@ -32,7 +32,7 @@ def test_the_methods_arrive_by_every_way():
         name: json.dumps(value) for name, value in METHODS.items() if name != "dry_sequence_breaker_ids"
     }
     assert SamplingParams.from_request(json.dumps(METHODS | quoted)) == expected
-    assert SamplingParams.from_request({"options": METHODS}) == expected
+    assert SamplingParams.from_request({"options": METHODS}) == expected.clone(max_tokens=None)
     assert SamplingParams.from_optional(**METHODS) == expected
     assert SamplingParams.from_vllm(SimpleNamespace(temperature=1, **METHODS)) == expected
     assert json.loads(expected.to_json()) == {"version": 1} | METHODS
@@ -57,7 +57,10 @@ def test_a_pickle_from_before_the_methods_has_them_off():
             {"options": {"num_predict": "-2", "num_ctx": 8192, "seed": None}, "raw": True},
             {"max_tokens": None},
         ),
-        ({"options": {"top_k": 4}, "top_k": "4", "keep_alive": "5m", "format": ""}, {"top_k": 4}),
+        (
+            {"options": {"top_k": 4}, "top_k": "4", "keep_alive": "5m", "format": ""},
+            {"top_k": 4, "max_tokens": None},
+        ),
         ({"repeat_penalty": 1.1}, {"repetition_penalty": 1.1}),
         (
             {"repeat_penalty": 1.1, "repetition_penalty": 1.1, "repeat_last_n": -1},
@@ -125,3 +128,20 @@ def test_what_has_another_meaning_is_refused_by_its_own_name(body, key, words):
 def test_a_window_is_refused_for_a_penalty_that_the_model_sets():
     with pytest.raises(ParameterError, match=r"^repeat_last_n=64"):
         SamplingParams.from_request({"repeat_last_n": 64}, generation_config={"repetition_penalty": 1.1})
+
+
+@pytest.mark.parametrize(
+    ("body", "limit"),
+    [
+        (
+            {"prompt": "Hi", "max_tokens": -1, "reasoning_in_content": False, "speculative.types": "none"},
+            None,
+        ),
+        ({"prompt": "Hi", "max_tokens": -1, "n_predict": 9}, 9),
+        ({"prompt": "Hi", "max_tokens": 5, "n_predict": 9}, 9),
+        ({"prompt": "Hi", "options": {"temperature": 0.5}}, None),
+        ({"prompt": "Hi", "temperature": 0.5}, 16),
+    ],
+)
+def test_the_limit_on_tokens_is_that_of_the_server_that_the_body_is_for(body, limit):
+    assert SamplingParams.from_request(body).max_tokens == limit
