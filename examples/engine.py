@@ -30,9 +30,8 @@ class Engine:
         self.model, self.config = model, config
         self.pool = js.RequestPool(config, num_slots, tokenizer=model.tokenizer, key=key)
         self.cache = model.init_cache(num_slots, config.max_model_len)
-        self.tokens, self.positions = np.zeros(
-            (2, num_slots), np.int32
-        )  # What each slot reads next, and where.
+        # What each slot reads next, and where.
+        self.tokens, self.positions = np.zeros((2, num_slots), np.int32)
 
     def turn(self) -> Iterator[js.RequestOutput | None]:
         """Starts the waiting outputs and decodes one token in every slot. Yields what there is to send."""

@@ -26,11 +26,12 @@ parser.add_argument("--slots", type=int, default=8, help="how many outputs run a
 parser.add_argument(
     "--max-model-len", type=int, default=512, help="the most tokens of a prompt and its output"
 )
+parser.add_argument("--methods", nargs="+", default=[], help="decoding methods to offer, such as dry and xtc")
 flags = parser.parse_args()
 
 model = load_model(flags.model)
 length = min(flags.max_model_len, model.sampler_config.max_model_len)
-config = model.sampler_config.clone(max_model_len=length, max_n=64)
+config = model.sampler_config.clone(max_model_len=length, max_n=64, pin={"all", *flags.methods})
 engine = Engine(model, config, flags.slots, jax.random.key(secrets.randbits(31)))
 pool, has_work, app = engine.pool, threading.Event(), FastAPI()
 receivers: dict[str, Callable[[js.RequestOutput], object]] = {}  # By request id.
@@ -42,14 +43,23 @@ def send(result: js.RequestOutput | None) -> None:
 
 
 @app.exception_handler(js.ParameterError)
-def refuse(_: Request, error: js.ParameterError) -> Response:
-    fields = {"message": str(error), "type": "invalid_request_error", "param": error.parameter, "code": None}
+def refuse(request: Request, error: js.ParameterError) -> Response:
+    key = error.parameter.replace("prompt_ids", "messages" if "chat" in request.url.path else "prompt")
+    fields = {"message": str(error), "type": "invalid_request_error", "param": key, "code": None}
     return JSONResponse({"error": fields}, 400)
 
 
 @app.get("/health")
 def health() -> dict[str, int]:
     return {"unfinished_requests": pool.num_unfinished}
+
+
+@app.get("/v1/models")
+def models() -> dict[str, object]:
+    return {
+        "object": "list",
+        "data": [{"id": flags.model, "object": "model", "created": 0, "owned_by": "you"}],
+    }
 
 
 @app.post("/v1/completions")
@@ -77,7 +87,8 @@ async def complete(request: Request) -> Response:
 
     async def events() -> AsyncIterator[str]:
         while not reply.is_finished:
-            yield f"data: {json.dumps(head | reply.format(await results.get()))}\n\n"
+            for chunk in reply.chunks(await results.get()):
+                yield f"data: {json.dumps(head | chunk)}\n\n"
         yield "data: [DONE]\n\n"
 
     return StreamingResponse(events(), media_type="text/event-stream")

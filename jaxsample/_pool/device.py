@@ -58,6 +58,9 @@ class DeviceSlots:
             drafts=drafts,
         )
         match returned:
+            case (State(), Result(tokens=jax.core.Tracer())):
+                rule = "is traced, but a pool works on the host. Pass your jit as RequestPool(step=)."
+                raise ParameterError("logits", ..., rule)
             case (State() as state, Result() as result):
                 self.state = state
                 return result

@@ -185,6 +185,8 @@ class RequestPool:
     def fill(self, limit: int | None = None) -> list[StartedOutput]:
         """Gives the free slots to the waiting outputs, oldest first. Call it at every turn of the loop.
 
+        A preempted output keeps its age, so it goes ahead of those that were added after it.
+
         Args:
             limit: The most outputs to start, for an engine that is short of cache.
         """
@@ -232,6 +234,9 @@ class RequestPool:
         """
         running = [*self._running, None]  # So that slot -1 has no output.
         numbers = slots_of_rows(logits, slots, commit, len(self._running))
+        if slots is None and any(running[len(numbers) :]):
+            rule = f"has {len(numbers)} rows, and a later slot is in use. Pass a row a slot, or slots=."
+            raise ParameterError("logits", ..., rule)
         outputs = [running[slot] for slot in numbers]
         if drafts is not None:
             drafts = drafts_of_rows(drafts, len(outputs))
@@ -333,7 +338,7 @@ class RequestPool:
             return result or entry.stream.result()
 
     def preempt(self, slot: int) -> None:
-        """Frees a slot. Its output waits again, and later goes on with the same tokens.
+        """Frees a slot. Its output waits again, and later gets the tokens that it would have got.
 
         Its uncollected tokens are discarded, and drawn again. The exception is an output with a host
         processor, which must see each token once: it keeps them. Preempting an empty slot does nothing.
@@ -384,7 +389,8 @@ class RequestPool:
                 if output and output.entry in self._awaiting_scores:
                     rule = (
                         "has a token in this step, but still lacks prompt scores. "
-                        "Call push_prompt_scores, and then collect the step again."
+                        "Call push_prompt_scores, and then collect the step again. "
+                        "In a chunked prefill, keep commit False for all its outputs until then."
                     )
                     raise ParameterError("request_id", output.entry.request_id, rule)
 

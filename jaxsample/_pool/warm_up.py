@@ -24,7 +24,7 @@ def warm_up(
 ) -> None:
     """Compiles `admit`, `release` and the step, so that serving compiles nothing. The state is not changed.
 
-    JAX compiles each way of passing arguments apart. Unless `call` is given, these ways of calling
+    To JAX, passing an argument by name makes another program. Unless `call` is given, these ways of calling
     `jax.jit(step, donate_argnums=0)` are compiled: `(state, logits, slots)`, `(state, logits, slots=slots)`
     and, for a batch of all slots, `(state, logits)`. Call it under the same `jax.set_mesh` as the steps.
 

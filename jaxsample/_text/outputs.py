@@ -52,7 +52,7 @@ class CompletionOutput:
         return self.finish_reason is not None
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields as strict JSON holds them, with -9999 for -inf. The last two are left out if None."""
+        """The fields for strict JSON, with -9999 for -inf. `stats` and `sampling_mask` only if set."""
         total = self.cumulative_logprob
         fields = {
             "index": self.index,

@@ -56,7 +56,7 @@ class PromptScores:
         else:
             count = len(np.atleast_2d(getattr(logprobs, "token_ids", ())))
         if count > self._missing:
-            rule = f"has {self._missing} positions left to score, but got {count}. Push each one once."
+            rule = f"has {self._missing} positions left to score, but got {count}. Push each once, unpadded."
             raise ParameterError("prompt_ids", ..., rule)
         if self._recorder and params.prompt_logprobs is not None:
             tokens = self._prompt_ids[self.next_position : self.next_position + count]

@@ -35,7 +35,7 @@ def read_scores(
         vocab_size: How many there are in all.
     """
     if row is None or not hasattr(row, "ranks"):
-        rule = "was asked for, but no scores came with the tokens. Pass the sampler's logprobs for this row."
+        rule = "was asked for, but no scores came with the tokens. Pass this row of the result's .logprobs."
         raise ParameterError(name, count, rule)
     count = vocab_size if count == -1 else count
     arrays = ids, values, ranks = np.atleast_2d(row.token_ids, row.values, row.ranks)
@@ -50,6 +50,8 @@ def read_scores(
             continue
         if (scored := entry.token_ids[0]) != token:
             rule = f"came with the scores of token {scored}, not {token}. Pass the same row of both."
+            if scored == PAD:
+                rule = "came with the scores of a row that failed. Check its status, and end the request."
             raise ParameterError(name, count, rule)
         scores.append(entry)
     return scores

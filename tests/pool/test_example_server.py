@@ -29,7 +29,15 @@ TOOL = openai.pydantic_function_tool(City, name="visit")
 
 @pytest.fixture(scope="module")
 def client():
-    command = [sys.executable, "-m", "examples.server", "--port=0", "--slots=4", f"--max-model-len={LENGTH}"]
+    command = [
+        sys.executable,
+        "-m",
+        "examples.server",
+        "--port=0",
+        "--slots=4",
+        f"--max-model-len={LENGTH}",
+        "--methods=xtc",
+    ]
     with subprocess.Popen(
         command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True
     ) as server:
@@ -94,6 +102,58 @@ def test_a_forced_tool_call_has_valid_arguments(client, choice):
     assert (choice.finish_reason, call.function.name) == ("tool_calls", "visit")
     assert City(**json.loads(call.function.arguments)) == call.function.parsed_arguments
 
+    answer = {"role": "tool", "tool_call_id": call.id, "content": "Booked."}
+    messages = [*QUESTION["messages"], choice.message, answer]
+    assert (
+        client.chat.completions.create(model="demo", messages=messages, max_tokens=2)
+        .choices[0]
+        .message.content
+    )
+
+
+def test_a_function_without_parameters_is_called_with_none(client):
+    now = {"type": "function", "function": {"name": "now"}}
+    response = client.chat.completions.create(**QUESTION, tools=[now], tool_choice=now, temperature=0)
+    assert json.loads(response.choices[0].message.tool_calls[0].function.arguments) == {}
+
+
+def test_optional_tools_leave_a_formatted_answer_alone(client):
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [TOOL]}}
+    response = client.chat.completions.parse(
+        **QUESTION, tools=[TOOL], tool_choice=allowed, response_format=City, temperature=0
+    )
+    assert isinstance(response.choices[0].message.parsed, City)
+
+
+def test_a_custom_tool_is_refused(client):
+    tool = {"type": "custom", "custom": {"name": "code"}}
+    with pytest.raises(openai.BadRequestError, match="calls functions"):
+        client.chat.completions.create(**QUESTION, tools=[tool], tool_choice=tool)
+
+
+def test_a_stream_names_the_role_once_and_ends_with_the_usage(client):
+    request = QUESTION | {"temperature": 0, "max_tokens": 4, "stream_options": {"include_usage": True}}
+    *chunks, last = client.chat.completions.create(**request, stream=True)
+    assert [chunk.choices[0].delta.role for chunk in chunks] == ["assistant", None, None, None]
+    assert (last.choices, last.usage.completion_tokens, chunks[-1].usage) == ([], 4, None)
+
+
+def test_a_chat_can_go_on_with_its_last_message(client):
+    messages = [*QUESTION["messages"], {"role": "assistant", "content": "One, two, three,"}]
+    options = {"continue_final_message": True, "add_generation_prompt": False}
+    response = client.chat.completions.create(
+        model="demo", messages=messages, temperature=0, max_tokens=1, extra_body=options
+    )
+    assert response.choices[0].message.content == " four"
+
+
+def test_a_list_of_one_prompt_a_method_and_the_list_of_models_are_served(client):
+    request = FRANCE | {"prompt": [FRANCE["prompt"]], "temperature": 1, "top_p": 0.01, "max_tokens": 1}
+    assert (
+        client.completions.create(**request, extra_body={"xtc_probability": 0.5}).choices[0].text == " Paris"
+    )
+    assert ["SmolLM2" in model.id for model in client.models.list()] == [True]
+
 
 def test_echo_scores_a_prompt_as_decoding_scored_it(client):
     pieces = [
@@ -125,9 +185,12 @@ def test_a_disconnect_ends_the_request(client):
     ("changes", "name"),
     [
         ({"top_p": 1.5}, "top_p"),
-        ({"prompt": "word " * LENGTH}, "prompt_ids"),
+        ({"prompt": "word " * LENGTH}, "prompt"),
         ({"prompt": None}, "prompt"),
+        ({"prompt": ["One", "Two"]}, "prompt"),
         ({"suffix": "."}, "suffix"),
+        ({"extra_body": {"prompt_logprobs": 0}}, "prompt_logprobs"),
+        ({"extra_body": {"stream": "false"}}, "stream"),
         ({"extra_body": {"guided_regex": "("}}, "guided_regex"),
     ],
 )

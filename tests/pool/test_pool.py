@@ -318,3 +318,22 @@ def test_on_a_mesh_the_tokens_are_the_same_and_nothing_compiles(kind):
             assert serve(pool, place=place) == expected
             assert pool.collect(pool.step(drafted, drafts=[[1], [2]])) == []
     assert compiled == []
+
+
+def test_a_step_that_leaves_out_a_slot_in_use_is_refused():
+    pool = new_pool()
+    pool.add("a", GREEDY, PROMPT)
+    pool.fill()
+    assert len(pool.collect(pool.step(ZEROS[:1]))) == 1
+    pool.add("b", GREEDY, PROMPT)
+    pool.fill()
+    with refused("logits", "a later slot is in use"):
+        pool.step(ZEROS[:1])
+
+
+def test_a_step_under_jit_is_refused_and_the_pool_goes_on():
+    pool = new_pool()
+    with refused("logits", "step="):
+        jax.jit(lambda logits: pool.step(logits).tokens)(ZEROS)
+    pool.add("a", GREEDY, PROMPT)
+    assert texts(pool) == {"a": TEXT}
