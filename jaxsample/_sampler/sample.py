@@ -66,7 +66,7 @@ def process(
     """The logits that `sample` draws from, given the same arguments.
 
     Returns:
-        float32, in the shape of `logits`: transformed, divided by the temperature, and -inf where a token is
+        The logits as float32, after the transforms and the temperature, with -inf where a token is
         not kept. A greedy row is neither divided nor cut. A row that `sample` would fail is NaN or, if no
         token is left, -inf. It has the true gradient, with the set of kept tokens held constant.
 
