@@ -246,14 +246,16 @@ class RequestPool:
             for transfer in self._uncollected:
                 transfer.foresee()
             outputs = [output if output and not output.has_failed else None for output in outputs]
-            rows = [(o.stream, o.index) if o and o.completion.grammar else None for o in outputs]
-            if any(rows):
+            grammars = [
+                o.completion.grammar if o and not o.completion.finish_reason else None for o in outputs
+            ]
+            if any(grammars):
                 if mask is not None:
                     rule = (
                         "came with a row that has structured_outputs. Leave all masks to the pool, or none."
                     )
                     raise ParameterError("grammar_mask", ..., rule)
-                mask = masks.grammar_mask(rows, self._config, drafts)  # type: ignore[arg-type]
+                mask = masks.masks_of(grammars, self._config, drafts)  # type: ignore[arg-type]
         taken = np.array([slot if o else PAD for slot, o in zip(numbers, outputs, strict=True)], np.int32)
         self._uncollected.append(Transfer(self._device.step(logits, taken, mask, drafts), outputs, drafts))
         return self._uncollected[-1].pending

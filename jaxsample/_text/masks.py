@@ -43,12 +43,19 @@ def grammar_mask(
         A new int32 `[B, ceil(V / 32)]`, in which bit `t % 32` of word `t // 32` allows token `t`.
         With drafts, `[B, K + 1, ceil(V / 32)]`; positions after a draft that breaks the grammar are all ones.
     """
-    grammars = [_grammar_of(row, config) for row in rows]
+    return masks_of([_grammar_of(row, config) for row in rows], config, drafts)
+
+
+def masks_of(
+    grammars: Sequence[Grammar | None], config: SamplerConfig, drafts: Sequence[Sequence[int]] | None
+) -> np.ndarray:
+    """`grammar_mask`, for a caller that holds each row's grammar."""
     masks = [next_token_masks(grammars, config.vocab_size)]
     if drafts is None:
         return masks[0]
-    if len(drafts) != len(rows):
-        raise ParameterError("drafts", drafts, f"must have one list of ids for each of the {len(rows)} rows.")
+    if len(drafts) != len(grammars):
+        rule = f"must have one list of ids for each of the {len(grammars)} rows."
+        raise ParameterError("drafts", drafts, rule)
     lists = [
         np.asarray(row).tolist() for row in (drafts if isinstance(drafts, Sequence) else np.asarray(drafts))
     ]
