@@ -11,5 +11,5 @@ state | cmp -s - "$stamp" && exit
 echo "Installing jaxsample[$1] in $venv" >&2
 rm -f jaxsample/_draw/native/*.so # If the build fails, an old library must not stay in use.
 "${PYTHON:-python3}" -m venv "$venv"
-"$venv/bin/python" -m pip install --quiet --disable-pip-version-check --editable ".[$1]" >&2
+"$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile --editable ".[$1]" >&2
 state >"$stamp"

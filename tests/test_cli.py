@@ -142,7 +142,7 @@ def test_a_warning_is_one_line(run):
     [
         ([], "give a prompt"),
         (["why", "is", "it"], "in quotes"),
-        (["hi", "--temp", "1"], "--temp"),
+        (["hi", "--temper", "1"], "--temper"),
         (["hi", "--top-k", "many"], "--top-k"),
         (["hi", "--top-p", "2"], "top_p=2"),
         (["hi", "--temperature", "nan"], "temperature=nan"),
@@ -217,6 +217,7 @@ def test_the_process_ends_quietly_even_without_extras_or_utf8(end, status):
         assert (child.stderr.read(), child.wait()) == (b"", status)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
 def test_a_full_disk_gets_one_line():
     with open("/dev/full", "w") as full:

@@ -49,6 +49,7 @@ def test_a_request_alone_gives_them():
     assert [some_rows(cases()[SAMPLE], [row]).tokens().item() for row in range(48)] == GOLDEN[SAMPLE]
 
 
+@pytest.mark.slow
 def test_they_hold_with_jit_disabled():
     case = cases()[DRAW]
     rows = np.flatnonzero((case.arguments["top_k"] == 0) & (case.arguments["top_p"] == 1))[:6]
@@ -56,6 +57,7 @@ def test_they_hold_with_jit_disabled():
         np.testing.assert_array_equal(some_rows(case, rows).tokens(), np.take(GOLDEN[DRAW], rows))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "way"), [(DRAW, "xla"), (SAMPLE, None)])
 def test_they_hold_closed_over_and_behind_a_bfloat16_head(name, way):
     with preferred(way):

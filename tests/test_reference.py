@@ -79,6 +79,7 @@ def test_kept_sets_are_those_of_float64_away_from_the_borders(size):
 LOGITS = np.float32(np.random.default_rng(0).normal(size=300) * 1.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_uniforms", [False, True])
 @pytest.mark.parametrize("given", [{}, {"temperature": 1.7, "min_p": 0.05, "top_k": 100, "top_p": 0.8}])
 def test_frequencies_are_those_of_float64(given, by_uniforms):

@@ -59,6 +59,7 @@ def assert_draws_as_the_reference(f, mesh, spec, width=WIDTH, by_uniforms=False,
     return actual
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kinds", "spec", "vocab_axis", "options"),
     [

@@ -142,6 +142,7 @@ def test_a_step_reuses_a_donated_cache(model):
     assert memory.alias_size_in_bytes == sum(leaf.nbytes for leaf in jax.tree.leaves(cache))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", jnp.bfloat16, np.float16])
 def test_narrow_dtypes_stay_close(model, tmp_path, dtype):
     logits = one_pass(load_model(write_model(tmp_path), dtype))

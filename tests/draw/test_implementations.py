@@ -72,6 +72,7 @@ def halve(output, logits):
     return logits / 2
 
 
+@pytest.mark.slow
 def test_a_batch_and_a_result_survive_a_serialized_export():
     params = js.SamplingParams(
         temperature=0,

@@ -77,6 +77,7 @@ def test_each_request_gets_its_own_fields(results):
     assert outputs[10].finish_reason == "repetition"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"num_slots": 4}, {"num_slots": 1, "prefill_chunk": 4}, {"num_slots": 4, "num_drafts": 3}],

@@ -39,6 +39,7 @@ def test_values_and_ranks_are_those_of_a_stable_sort(mode, dtype, way):
         np.testing.assert_allclose(scored.candidates[row], [values[5], values[299], -np.inf], atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_logits_get_the_same_scores(kind):
     with jax.set_mesh(jax.make_mesh((2,), ("model",), axis_types=(kind,))):

@@ -31,6 +31,7 @@ def assert_true_gradient(f, x, step=1e-2):
     np.testing.assert_allclose(jax.jit(jax.grad(f))(x), expected, rtol=5e-3, atol=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "processor",
     [

@@ -182,6 +182,7 @@ class CloningCounter(Counter):
         return CloningCounter()
 
 
+@pytest.mark.slow
 def test_a_row_with_a_state_or_a_host_processor_accepts_no_drafts():
     counter, best = Counter(), int(LOGITS[2].argmax())
     state = admitted([greedy(Walk(2)), greedy(js.on_host(counter)), greedy()])

@@ -251,6 +251,7 @@ def test_a_donating_step_copies_no_history():
     assert program.memory_analysis().temp_size_in_bytes < state.output.ids.nbytes / 2
 
 
+@pytest.mark.slow
 def test_warm_up_covers_the_usual_calls_and_leaves_the_state_alone():
     state = js.admit(js.init_state(NARROW, 2), 1, PLAIN, [1])
     before, logits = copy_of(state), jnp.zeros((2, 128), jnp.bfloat16)

@@ -170,6 +170,7 @@ def assert_follows_the_target(tokens):
     assert scipy.stats.chisquare(np.bincount(tokens, minlength=3), expected).pvalue > 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("probs", [[0.6, 0.3, 0.1], [0.1, 0.5, 0.4], [1, 0, 0]])
 def test_the_classic_rule_keeps_the_distribution_when_drafts_share_the_seed(many_seeds, probs):
     result = classic(many_seeds, drawn_from(many_seeds, probs), probs)

@@ -23,6 +23,7 @@ def cases(name):
     return pytest.mark.parametrize("case", DATA[name], ids=lambda case: case["id"])
 
 
+@pytest.mark.slow
 @cases("prf")
 @pytest.mark.filterwarnings("ignore:context_width")
 def test_uniforms_are_those_of_vllm_bit_for_bit(case):

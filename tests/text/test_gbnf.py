@@ -119,6 +119,7 @@ def recognises(rules, text):
     return len(text) in found["root", 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alphabet", ["abc", 'a\n\r\t\\"[]-^/#. яぁ😀\x7f'], ids=["overlapping", "escaped"])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_random_grammar_accepts_its_sentences_and_no_others(alphabet, seed):
@@ -214,6 +215,7 @@ def test_json_in_gbnf_stays_within_a_tenth_of_the_work_limit_on_a_real_vocabular
     assert stream.push(m.eos).outputs[0].finish_reason == "stop"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loop",
     ["root ::= (text | bold)*", "root ::= part+", "root ::= part root?", "root ::= root part | part"],
