@@ -20,10 +20,11 @@ def read_prompt(body: dict[str, Any], is_chat: bool, tokenizer: js.Tokenizer) ->
         if not body.get("messages"):
             raise js.ParameterError("messages", body.get("messages"), "must hold at least one message.")
         names = ("tools", "add_generation_prompt", "continue_final_message")
+        variables = object_at(body, "chat_template_kwargs")
+        if variables.keys() & {"chat_template", "messages", "self"}:
+            raise js.ParameterError("chat_template_kwargs", ..., "may hold only the template's variables.")
         options = {name: body[name] for name in names if body.get(name) is not None}
-        return tokenizer.apply_chat_template(
-            body["messages"], **object_at(body, "chat_template_kwargs") | options
-        )
+        return tokenizer.apply_chat_template(body["messages"], **variables | options)
     match body.get("prompt"):
         case [str() | list() as prompt] | (str() | [int(), *_] as prompt):
             return prompt

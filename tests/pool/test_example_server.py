@@ -131,6 +131,12 @@ def test_a_custom_tool_is_refused(client):
         client.chat.completions.create(**QUESTION, tools=[tool], tool_choice=tool)
 
 
+@pytest.mark.parametrize("variables", [{"chat_template": "Hi"}, {"messages": []}, "none"])
+def test_a_client_cannot_replace_the_template_or_its_arguments(client, variables):
+    with pytest.raises(openai.BadRequestError, match="chat_template_kwargs"):
+        client.chat.completions.create(**QUESTION, extra_body={"chat_template_kwargs": variables})
+
+
 def test_a_stream_names_the_role_once_and_ends_with_the_usage(client):
     request = QUESTION | {"temperature": 0, "max_tokens": 4, "stream_options": {"include_usage": True}}
     *chunks, last = client.chat.completions.create(**request, stream=True)
