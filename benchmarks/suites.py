@@ -6,6 +6,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -34,7 +35,12 @@ CLIFFS: dict[str, tuple[str, dict, dict]] = {
     "temperature=2": ("real", {"temperature": 2}, REQUESTS["temperature"]),
     "temperature=2 top_p": ("real", {"temperature": 2, "top_p": 0.9}, REQUESTS["top_p"]),
 }
-LINES = [*REQUESTS, "mixed", "everything", "watermark", "vllm_noise", "inverse_cdf", *CLIFFS]
+XLA = {"implementation": "xla"}
+# Its limits, in multiples of the floor. The last two are `top_p` with statistics or processed logprobs.
+XLA_FLOORS = {"temperature": 5, "top_k+top_p": 5, "top_p": 10, "statistics": 30, "processed": 30}
+XLA_CLIFFS = [name for name in CLIFFS if not name.startswith("temperature=2")]
+LLAMA_CPP_REQUEST = {"top_k": 40, "top_p": 0.95, "min_p": 0.05, "temperature": 0.8}  # In its own order.
+LINES = [*CPU_FLOORS, "everything", "filter_order", "statistics", "processed", *CLIFFS]
 
 
 def main(bench: Bench, options: argparse.Namespace) -> None:
@@ -78,6 +84,12 @@ def main(bench: Bench, options: argparse.Namespace) -> None:
             bench.at_most(
                 f"{name}, temporary bytes over the logits'", share, 2 if name == "everything" else 0.25
             )
+    if selected("filter_order", options):
+        reordered = LLAMA_CPP_REQUEST | {"filter_order": list(LLAMA_CPP_REQUEST)}
+        ours, theirs = bench.measure(
+            {"our order": Case([LLAMA_CPP_REQUEST], buffers), "llama.cpp's order": Case([reordered], buffers)}
+        )
+        bench.at_most("llama.cpp's order over ours", theirs.ours.seconds / ours.ours.seconds, 1.5)
     for name, limit in SMALL_CPU_FLOORS.items():
         if on_cpu and selected(name, options):
             label = f"{name} [{ROWS}, {SMALL_VOCAB_SIZE}]"
@@ -86,14 +98,27 @@ def main(bench: Bench, options: argparse.Namespace) -> None:
 
 
 def portable(bench: Bench, options: argparse.Namespace) -> None:
-    """The XLA implementation, which serves a CPU where the kernel is not built, beside the JAX peers."""
-    buffers = bench.buffers(ROWS, VOCAB_SIZE)
-    for name, request in REQUESTS.items():
-        if selected(name, options):
-            [line] = bench.measure(
-                {name: Case([request], buffers, config={"implementation": "xla"})}, JAX_PEERS
-            )
+    """The XLA implementation, which a TPU, a GPU and an exported program get, beside the JAX peers."""
+    buffers, top_p = bench.buffers(ROWS, VOCAB_SIZE), REQUESTS["top_p"]
+    cases = {name: Case([request], buffers, config=XLA) for name, request in REQUESTS.items()} | {
+        "statistics": Case([top_p], buffers, config=XLA | {"stats": True}),
+        "processed": Case(
+            [top_p | {"logprobs": 1}], buffers, config=XLA | {"logprobs_mode": "processed_logprobs"}
+        ),
+    }
+    for name, case in cases.items():
+        if not selected(name, options):
+            continue
+        [line] = bench.measure({name: case}, JAX_PEERS if name in REQUESTS else ())
+        if name in XLA_FLOORS:
+            bench.at_most(f"{name}, multiple of the floor", line.floors, XLA_FLOORS[name])
+        if name in REQUESTS:
             bench.at_least(f"{name}, lead over the fastest JAX peer", line.lead(JAX_PEERS), 1)
+    kinds = kinds_of_rows(buffers)
+    for name in XLA_CLIFFS:
+        if selected(name, options):
+            one, none = bench.measure(one_and_none(name, kinds, XLA))
+            bench.at_most(f"{name}, one such row over none", one.ours.seconds / none.ours.seconds, 1.5)
 
 
 def compiles(bench: Bench, options: argparse.Namespace) -> None:
@@ -142,22 +167,11 @@ def shapes(bench: Bench, options: argparse.Namespace) -> None:
 
 def cliffs(bench: Bench, options: argparse.Namespace) -> None:
     """Rows and requests that defeat shortcuts: a whole batch of them, and one among ordinary rows."""
-    real = bench.buffers(ROWS, VOCAB_SIZE)
-    rng = np.random.default_rng(0)
-    kinds = {
-        "real": real,
-        "flat": [jax.device_put(0.1 * rng.standard_normal(buffer.shape, np.float32)) for buffer in real],
-        "tied": [buffer * 0 + 1 for buffer in real],
-    }
-    for name, (kind, request, ordinary) in CLIFFS.items():
+    kinds = kinds_of_rows(bench.buffers(ROWS, VOCAB_SIZE))
+    for name, (kind, request, _) in CLIFFS.items():
         if not selected(name, options):
             continue
-        one_hard_row = [buffer.at[0].set(other[0]) for buffer, other in zip(real, kinds[kind], strict=True)]
-        cases = {
-            f"{name}, every row": Case([request], kinds[kind]),
-            f"{name}, one row": Case([request] + [ordinary] * (ROWS - 1), one_hard_row),
-            f"{name}, no row": Case([ordinary], real),
-        }
+        cases = {f"{name}, every row": Case([request], kinds[kind])} | one_and_none(name, kinds, {})
         every, one, none = bench.measure(cases, JAX_PEERS)
         bench.at_least(f"{name}, lead over the fastest JAX peer", every.lead(JAX_PEERS), 1)
         bench.at_most(f"{name}, one such row over none", one.ours.seconds / none.ours.seconds, 2)
@@ -214,6 +228,26 @@ def scaling(bench: Bench, options: argparse.Namespace) -> None:
     for name, line in zip(base, larger, strict=True):
         bench.at_most(f"10x {name}, time", line.ours.seconds / small.ours.seconds, 11)
         bench.at_most(f"10x {name}, temporary bytes", ratio(line.ours.temp_bytes, small.ours.temp_bytes), 11)
+
+
+def kinds_of_rows(real: list[jax.Array]) -> dict[str, list[jax.Array]]:
+    """The buffers of each kind of row in `CLIFFS`."""
+    rng = np.random.default_rng(0)
+    return {
+        "real": real,
+        "flat": [jax.device_put(0.1 * rng.standard_normal(buffer.shape, np.float32)) for buffer in real],
+        "tied": [buffer * 0 + 1 for buffer in real],
+    }
+
+
+def one_and_none(cliff: str, kinds: dict[str, list[jax.Array]], config: dict[str, Any]) -> dict[str, Case]:
+    """A batch with one hard row among ordinary ones, and a batch without it."""
+    kind, request, ordinary = CLIFFS[cliff]
+    one_hard_row = [real.at[0].set(hard[0]) for real, hard in zip(kinds["real"], kinds[kind], strict=True)]
+    return {
+        f"{cliff}, one row": Case([request] + [ordinary] * (ROWS - 1), one_hard_row, config=config),
+        f"{cliff}, no row": Case([ordinary], kinds["real"], config=config),
+    }
 
 
 def selected(name: str, options: argparse.Namespace) -> bool:

@@ -1,6 +1,7 @@
 """A decode loop for any `js.Model`. The pool does the bookkeeping, and this keeps the model's cache."""
 
 import functools
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import jaxsample as js
 
 CHUNK = 64  # Prompt tokens that the model reads at a time.
+ATTEMPTS = 3  # After this many failed turns in a row, the running requests end with an error.
 
 
 @functools.partial(jax.jit, donate_argnames="cache")
@@ -32,10 +34,27 @@ class Engine:
         self.cache = model.init_cache(num_slots, config.max_model_len)
         # What each slot reads next, and where.
         self.tokens, self.positions = np.zeros((2, num_slots), np.int32)
+        self.started: list[js.StartedOutput] = []  # By the latest `fill`.
+
+    def run(self) -> Iterator[js.RequestOutput | None]:
+        """Takes turns until no request is left. After one that fails, all outputs go on where they were."""
+        failures = 0
+        while self.pool.num_unfinished:
+            try:
+                yield from self.turn()
+                failures = 0
+            except Exception:
+                logging.exception("A turn has failed.")
+                self.pool.recover()
+                self.cache = self.model.init_cache(len(self.tokens), self.config.max_model_len)
+                if (failures := failures + 1) >= ATTEMPTS:
+                    for started in self.started:
+                        yield self.pool.abort(started.request_id, error="the model has failed")
 
     def turn(self) -> Iterator[js.RequestOutput | None]:
         """Starts the waiting outputs and decodes one token in every slot. Yields what there is to send."""
-        for started in self.pool.fill():
+        self.started = self.pool.fill()
+        for started in self.started:
             ids, row = started.token_ids, self.model.init_cache(1, self.config.max_model_len)
             for start in range(0, max(len(ids) - 1, 1), CHUNK):  # The last token is left for the next step.
                 count = min(len(ids) - 1 - start, CHUNK)

@@ -4,6 +4,7 @@ From the repository's root: `python -m scripts.check_maxtext_recipe`.
 """
 
 import collections
+import functools
 import os
 import tempfile
 from typing import Any
@@ -124,10 +125,12 @@ def main() -> None:
     assert failed["seeded", 0].stop_reason == "INVALID_LOGITS" and not streamed
     print("With NaN weights, a request ends with an error, and no token is valid.")
 
-    inference_utils.sampling = recipe.sampling
+    inference_utils.sampling = functools.partial(recipe.sampling, eos_token_id=2)
     engine = make_engine()
-    assert stock_greedy(engine, engine.load_params(rng=jax.random.PRNGKey(0)), [5, 6, 7], 6)[0] == tokens
-    print("The engine gives the same greedy tokens with `sampling` replaced.")
+    weights = engine.load_params(rng=jax.random.PRNGKey(0))
+    assert stock_greedy(engine, weights, [5, 6, 7], 6)[0] == tokens
+    assert stock_greedy(engine, jax.tree.map(lambda leaf: leaf * np.nan, weights), [5, 6, 7], 2)[0] == [2, 2]
+    print("With `sampling` replaced, the engine gives the same greedy tokens, and EOS for NaN weights.")
 
 
 if __name__ == "__main__":

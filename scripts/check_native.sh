@@ -4,8 +4,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 bin=$(realpath "${VENV:-.venv}")/bin
-native=jaxsample/_draw/native
-flags=(-std=c++17 -isystem "$("$bin/python" -c 'import jax; print(jax.ffi.include_dir())')")
+native=jaxsample/_kernels/native
+mapfile -t flags < <("$bin/python" $native/build_flags.py)
 each() { xargs -I {} -P "$(nproc)" "$@"; }
 
 "$bin/clang-format" --dry-run --Werror $native/*.cc $native/*.h
@@ -25,5 +25,5 @@ g++ "${sanitize[@]}" -shared ./*.o -o $native/_kernel.abi3.so
 # Python is not sanitized, so the run-time library has to be loaded first, and Python's own leaks ignored.
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"
 export LD_PRELOAD ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1
-"$bin/python" -c "from jaxsample._draw import native; print('Sanitizing', *native.instruction_sets())"
-"$bin/python" -m pytest -q --capture=sys -m "slow or not slow" tests/draw/test_native.py
+"$bin/python" -c "from jaxsample._kernels import native; print('Sanitizing', *native.instruction_sets())"
+"$bin/python" -m pytest -q --capture=sys -m "slow or not slow" -k native tests/draw/test_{native,orders}.py

@@ -1,7 +1,7 @@
 """Runs the sglang-jax recipe end to end on CPU, in the stack's own `Engine`. Needs `sglang-jax` from source.
 
-From the repository's root: `python -m scripts.check_sglang_jax_recipe MODEL_FOLDER [--no-overlap]`, with a
-small Llama such as SmolLM2-135M-Instruct. The engine runs as threads of this process.
+From the repository's root: `python -m scripts.check_sglang_jax_recipe MODEL_FOLDER`, with a small Llama such
+as SmolLM2-135M-Instruct. `--help` lists the options. The engine runs as threads of this process.
 If one of them fails, the stack sends SIGQUIT to the parent process, so start this under `timeout`.
 """
 
@@ -20,20 +20,19 @@ import jax.numpy as jnp
 import numpy as np
 from sgl_jax.srt.entrypoints.engine import Engine
 from sgl_jax.srt.layers.attention.native_backend import NativeAttention
-from sgl_jax.srt.layers.logits_processor import LogitsProcessorOutput
 from sgl_jax.srt.layers.sampler import Sampler
-from sgl_jax.srt.managers import scheduler, tokenizer_manager, tp_worker
+from sgl_jax.srt.managers import schedule_batch, scheduler, tokenizer_manager, tp_worker
 from sgl_jax.srt.managers.io_struct import GenerateReqInput
-from sgl_jax.srt.sampling.sampling_batch_info import SamplingMetadata
 
 import jaxsample as js
 from examples.recipes import sglang_jax_recipe as recipe
-from scripts.recipe_edits import replace_lines
+from scripts.recipe_edits import replace_lines, replace_text
 
 LONG = (
     "Here is a list of the planets, from the nearest to the Sun to the farthest from it. " * 2 + "First comes"
 )
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+BROKEN_POSITION = 20
 
 
 @dataclasses.dataclass
@@ -66,6 +65,12 @@ def mend_cpu_attention() -> None:
         return heads[..., : layer.head_dim].reshape(len(output), -1), cache
 
     NativeAttention.__call__ = attend_and_cut
+
+
+def copy_cache_locations() -> None:
+    """The stack writes each batch's to one host buffer, which a CPU device may still read without a copy."""
+    view = "cache_loc_host_buf[:total_cache_loc_size]"
+    replace_text(schedule_batch.ScheduleBatch, "_merge_cache_loc", view, view + ".copy()")
 
 
 def apply_recipe(watch: Watch) -> None:
@@ -169,7 +174,9 @@ def check_requests(engine: Engine, watch: Watch) -> None:
             continue
         settings = {key.removeprefix("sampling_"): value for key, value in cases[name][1].items()}
         listed = {"logprob_token_ids": [504, 17]} if name == "biased" else {"logprobs": 2}
-        batch = js.compile_params([js.SamplingParams(**settings, **listed)], config)
+        batch = js.compile_params(
+            [js.SamplingParams(**settings, **listed, filter_order=recipe.FILTER_ORDER)], config
+        )
         prompt, output, info = (
             manager.tokenizer.encode(cases[name][0]),
             result["output_ids"],
@@ -206,32 +213,61 @@ def check_prompt_logprobs(engine: Engine) -> None:
     print("The stack's own prompt logprobs still arrive, and so do output logprobs alone.")
 
 
-def check_replacement_function(logits: np.ndarray) -> None:
-    Sampler._regular_sampling = recipe.regular_sampling
-    mesh, ones = jax.make_mesh((1, 1), ("data", "tensor")), np.ones(1, np.float32)
-    with jax.set_mesh(mesh):
-        rows = ones[:, None], ones * 0.9, np.int32([2**30]), ones * 0, np.int32([7]), np.int32([3])
-        metadata = SamplingMetadata(False, None, None, *jax.device_put(rows, jax.P("data")))
-        output = LogitsProcessorOutput(jax.device_put(logits[None], jax.P("data", "tensor")))
-        metadata.linear_penalty = jnp.zeros_like(output.next_token_logits)
-        tokens, _, _ = jax.jit(lambda *x: Sampler(mesh=mesh)(*x, False, jax.random.key(0)))(output, metadata)
-    key = jax.random.fold_in(jax.random.PRNGKey(7), 3)
-    assert tokens.tolist() == js.reference.draw(key[None], logits[None], top_p=0.9).tokens.tolist()
-    print("`regular_sampling` draws the reference's token inside the stack's `Sampler`.")
+def apply_replacements() -> None:
+    """The other way in of docs/recipes.md, behind a model that gives NaN at one position."""
+    Sampler._regular_sampling, Sampler._greedy_sampling = recipe.regular_sampling, recipe.greedy_sampling
+    schedule_batch.recipe, anchor = recipe, "if self.finished()"
+    replace_lines(schedule_batch.Req, "check_finished", anchor, anchor, "recipe.end_if_failed(self)")
+    anchor, info = "for i, grammar in", schedule_batch.ModelWorkerSamplingInfo
+    replace_lines(info, "update_grammar_vocab_mask", anchor, anchor, "self.vocab_mask.fill(-1)")
+    sample = Sampler.__call__
+
+    def spoil_and_sample(self: Any, output: Any, metadata: Any, *args: Any, **kwargs: Any) -> tuple:
+        is_broken = (metadata.positions == BROKEN_POSITION)[:, None]
+        output.next_token_logits = jnp.where(is_broken, jnp.nan, output.next_token_logits)
+        return sample(self, output, metadata, *args, **kwargs)
+
+    Sampler.__call__ = spoil_and_sample
+
+
+def check_replacements(engine: Engine) -> None:
+    manager = engine.tokenizer_manager
+    healthy, long = manager.tokenizer.encode("The capital of France is"), manager.tokenizer.encode(LONG)
+    for temperature in (0, 0.7):
+        # The second fails at its third token, and the third at its first.
+        request = GenerateReqInput(
+            input_ids=[healthy, long[: BROKEN_POSITION - 1], long[: BROKEN_POSITION + 1]],
+            sampling_params=[
+                {"max_new_tokens": 5, "temperature": 0},
+                {"max_new_tokens": 5, "temperature": temperature, "ignore_eos": True, "presence_penalty": 1},
+                {"max_new_tokens": 5, "temperature": temperature, "json_schema": json.dumps(SCHEMA)},
+            ],
+        )
+        whole, *failed = engine.loop.run_until_complete(anext(manager.generate_request(request, None)))
+        assert "Paris" in whole["text"] and len(whole["output_ids"]) == 5, whole
+        assert [len(result["output_ids"]) for result in failed] == [2, 0]
+        for result in failed:
+            assert "INVALID_LOGITS" in result["meta_info"]["finish_reason"]["message"]
+    print("With the replacements, greedy and random requests end at a row of NaN, and another goes on.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--no-overlap", action="store_true")
+    parser.add_argument("--replacements", action="store_true", help="check these, and not the full recipe")
     arguments, watch = parser.parse_args(), Watch()
     mend_cpu_attention()
+    copy_cache_locations()
+    if arguments.replacements:
+        apply_replacements()
+        check_replacements(make_engine(arguments.model, arguments.no_overlap))
+        return
     apply_recipe(watch)
-    engine = make_engine(**vars(arguments))
+    engine = make_engine(arguments.model, arguments.no_overlap)
     check_refusals(engine)
     check_requests(engine, watch)
     check_prompt_logprobs(engine)
-    check_replacement_function(watch.logits["seeded", 0])
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 From the repository's root: `python -m scripts.check_tunix_recipe`.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -50,8 +51,11 @@ def check_tunix_meaning_is_kept() -> None:
     for settings in ({}, {"beam_size": 2}, one_token):
         stock = generate(make(sampler.Sampler), **settings)
         assert_same(generate(make(recipe.Sampler), **settings), stock)
-    sampler.sample_top_p = recipe.sample_top_p
+    greedy = generate(make(sampler.Sampler))
+    sampler.sample_top_p = functools.partial(recipe.sample_top_p, eos_token_id=0)
+    sampler.sample_best = functools.partial(recipe.sample_best, eos_token_id=0)
     assert_same(generate(make(sampler.Sampler), **one_token), stock)
+    assert_same(generate(make(sampler.Sampler)), greedy)
     print("Greedy decoding, beam search and top_k=1 give Tunix's own text and logprobs.")
 
 
@@ -87,12 +91,19 @@ def main() -> None:
     assert 0 < len(failed.tokens[1]) < len(ours.tokens[1]) and ours.text[1].startswith(failed.text[1])
     print("A row with NaN ends with its status and its text so far, and the others go on.")
 
-    try:
-        generate(instance, **settings | {"top_k": 9})
-    except js.ParameterError as error:
-        print("Refused:", error)
-    else:
-        raise AssertionError("A top_k over max_kept was accepted.")
+    for mode in (settings, {}):
+        whole = generate(make(sampler.Sampler), eos_tokens=[0], **mode)
+        cut = generate(make(sampler.Sampler, FailingTransformer), eos_tokens=[0], **mode)
+        assert (cut.text[0], cut.text[2]) == (whole.text[0], whole.text[2])
+        assert len(cut.tokens[1]) == len(failed.tokens[1]) < len(whole.tokens[1])
+    print("With the two functions replaced, Tunix's own sampler ends that row too.")
+
+    wide = generate(instance, return_logits=True, eos_tokens=[0], temperature=2.0, top_p=0.99)
+    assert (wide.kept_ids[:, 0] == -2).all()
+    for row, tokens in enumerate(wide.tokens):
+        uncut = scipy.special.log_softmax(np.float64(wide.logits[row][0]) / 2)[tokens[0]]
+        np.testing.assert_allclose(uncut - wide.kept_logmass[row, 0], wide.logprobs[row][0], atol=1e-5)
+    print("Without top_k, a set that does not fit has the mass that explains its logprob.")
 
 
 if __name__ == "__main__":

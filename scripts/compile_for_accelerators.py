@@ -3,7 +3,7 @@
 libtpu looks for a cloud metadata server, so this runs only in an empty network namespace:
 
     pip install . "jax[tpu]"
-    unshare -rn python scripts/compile_for_accelerators.py v5e v6e
+    unshare -rn python scripts/compile_for_accelerators.py v5e v6e v7x
 
     pip install . jax==0.11.2 jax-cuda13-plugin==0.11.2 jax-cuda13-pjrt==0.11.2 nvidia-cuda-nvcc absl-py
     unshare -rn python scripts/compile_for_accelerators.py h100
@@ -47,6 +47,7 @@ from jax.experimental.topologies import get_topology_desc
 import jaxsample as js
 
 ROWS, VOCAB_SIZE, DRAFTS, SHARDS = 256, 131072, 3, 4
+TPUS = {"v5e": "v5e:2x2", "v6e": "v6e:2x2", "v7x": "tpu7x:2x2x1"}
 H100 = """platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" gpu_device_info {
     cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
     core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
@@ -63,6 +64,7 @@ REQUESTS: dict[str, dict[str, Any]] = {
     "top_k": {"top_k": 50},
     "top_k+top_p": {"top_k": 50, "top_p": 0.9},
     "top_p": {"top_p": 0.9},
+    "typical": {"typical_p": 0.9},
 }
 INSTRUCTION = re.compile(
     r"^\s*(?:ROOT )?%(\S+) = \(?(\w+)\[([\d,]*)\].*?[ )]([a-z-]+)\((%[^)]*)?\)(.*)", re.M
@@ -70,8 +72,10 @@ INSTRUCTION = re.compile(
 
 # Every other step of a GPU program launches a kernel, a copy or a collective.
 NOT_KERNELS = "While|Conditional|Sequential|CommandBuffer|AsyncStart|AsyncDone"
-# The most that a program with the Pallas kernel may have, beside no loop and no branch.
+# The most that a program with the Pallas kernel may have on one chip, beside no loop and no branch.
 PALLAS_LIMITS = {"draw": {"kernels": 6, "copies": 0}, "step": {"kernels": 100, "copies": 1}}
+# What the XLA implementation aims for on one H100. A miss is printed, and does not fail the run.
+XLA_TARGETS = {"step": {"kernels": 150, "temporary": 2}}
 
 Program = tuple[Callable[..., Any], tuple[int, ...], tuple[Any, ...]]
 
@@ -102,7 +106,7 @@ def mesh_of(target: str, shards: int) -> jax.sharding.Mesh:
     if target == "h100":
         topology = get_topology_desc(platform="cuda", target_config=H100, topology=f"1x1x{shards}")
     else:
-        topology = get_topology_desc(f"{target}:2x2", "tpu")
+        topology = get_topology_desc(TPUS[target], "tpu")
     return jax.sharding.Mesh(np.array(topology.devices[:shards]), ("vocab",))
 
 
@@ -193,10 +197,10 @@ def inspect(target: str, lowered: jax.stages.Lowered, size: int, dtype: str) -> 
     return figures | counts, hlo
 
 
-def faults(name: str, implementation: str, figures: dict[str, float]) -> Iterator[str]:
+def faults(name: str, implementation: str, shards: int, figures: dict[str, float]) -> Iterator[str]:
     limits = {"unguarded": 0}
     if implementation == "pallas":
-        limits |= {"loops": 0, "branches": 0, **PALLAS_LIMITS.get(name, {})}
+        limits |= {"loops": 0, "branches": 0, **(PALLAS_LIMITS.get(name, {}) if shards == 1 else {})}
     yield from (f"{key} over {limit}" for key, limit in limits.items() if figures[key] > limit)
     if name != "greedy" and not figures["guards"]:
         yield "no guard"
@@ -204,8 +208,8 @@ def faults(name: str, implementation: str, figures: dict[str, float]) -> Iterato
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("targets", nargs="+", choices=["v5e", "v6e", "h100"])
-    parser.add_argument("--only", nargs="+", metavar="PROGRAM")
+    parser.add_argument("targets", nargs="+", choices=[*TPUS, "h100"])
+    parser.add_argument("--only", nargs="+", choices=["draw", *REQUESTS, "step", "verify"])
     parser.add_argument("--implementations", nargs="+", default=["pallas", "xla"], choices=["pallas", "xla"])
     parser.add_argument("--shards", nargs="+", type=int, default=[1, SHARDS], choices=[1, SHARDS])
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
@@ -218,7 +222,7 @@ def main() -> int:
     for target, implementation, shards in itertools.product(
         options.targets, options.implementations, options.shards
     ):
-        if implementation == "pallas" and (target != "h100" or shards > 1):
+        if implementation == "pallas" and target != "h100":
             continue
         print(f"\n{implementation} on {shards} {target}, {options.dtype} [{ROWS}, {VOCAB_SIZE}]")
         for name, program in programs("vocab" if shards > 1 else None, implementation):
@@ -226,8 +230,11 @@ def main() -> int:
                 continue
             lowered = lower_for(target, shards, options.dtype, name, program)
             figures, hlo = inspect(target, lowered, math.prod(program[1]) // shards, options.dtype)
-            found = [f"FAILED: {fault}" for fault in faults(name, implementation, figures)]
+            found = [f"FAILED: {fault}" for fault in faults(name, implementation, shards, figures)]
             print(f"  {name:12}", *(f"{key} {value:<4}" for key, value in figures.items()), *found, sep="  ")
+            if (target, implementation, shards) == ("h100", "xla", 1):
+                for key, limit in XLA_TARGETS.get(name, {}).items():
+                    print(f"    {'met' if figures[key] <= limit else 'MISSED'}: {key} at most {limit}")
             has_failed |= bool(found)
             if options.dump:
                 options.dump.mkdir(parents=True, exist_ok=True)

@@ -22,9 +22,11 @@ import jax.numpy as jnp
 import numpy as np
 from ptx_emulator import Block, Kernel
 
-from jaxsample._draw import pallas
-from jaxsample._draw.pallas.launch import launch
-from jaxsample._draw.seam import DrawInputs
+from jaxsample._kernels import pallas
+from jaxsample._kernels.interface import DrawInputs, DrawOutputs
+from jaxsample._kernels.pallas.launch import launch_on_references
+from tests.draw import kernel_reference, test_orders
+from tests.draw.cut_cases import random_call
 from tests.draw.test_pallas import Case
 from tests.draw.test_repetition import repetition_cases
 
@@ -52,7 +54,7 @@ def read_launch(text: str) -> tuple[list[int], int]:
 
 
 def emulated_launch(body: Any, inputs: Any, output_types: Any, scratch: Any) -> Any:
-    text = compiled_text(lambda inputs: launch(body, inputs, output_types, scratch), inputs)
+    text = compiled_text(lambda inputs: launch_on_references(body, inputs, output_types, scratch), inputs)
     kernel, (order, shared_bytes) = Kernel.parse(text), read_launch(text)
     outputs = jax.tree.map(lambda x: np.full(x.shape, 77, x.dtype), output_types)
     arrays = [np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in jax.tree.leaves((inputs, outputs))]
@@ -61,11 +63,23 @@ def emulated_launch(body: Any, inputs: Any, output_types: Any, scratch: Any) -> 
     return jax.tree.map(jnp.asarray, outputs)
 
 
+def emulated_draw(inputs: DrawInputs) -> DrawOutputs:
+    with mock.patch.object(pallas.launch, "launch_on_references", emulated_launch):
+        return pallas.draw(jax.tree.map(jnp.asarray, inputs))
+
+
 def check(name: str, case: Case, inputs: DrawInputs) -> None:
-    with mock.patch.object(pallas.call, "launch", emulated_launch):
-        outputs = pallas.draw(jax.tree.map(jnp.asarray, inputs))
-    case.compare(jax.device_get(inputs), outputs)
+    case.compare(jax.device_get(inputs), emulated_draw(inputs))
     print(f"{name}: {case.count} rows of {case.size} ids match the reference.")
+
+
+def check_orders(name: str, count: int, size: int, *, reports: bool) -> None:
+    """Every form of cut, in a random order for each row."""
+    inputs, settings = random_call(0, size, test_orders.EVERY_FORM, ((),) * count, reports=reports)
+    inputs = inputs.replace(max_kept=4 if reports else None)
+    outputs = {"emulated": kernel_reference.named(emulated_draw(inputs))}
+    kernel_reference.assert_as_the_reference(inputs, settings, outputs, test_orders.TOLERANCES)
+    print(f"{name}: {count} rows of {size} ids match the reference.")
 
 
 def main() -> None:
@@ -91,8 +105,11 @@ def main() -> None:
     case = Case(36, 700, source="vllm_words", watermark=True)
     check("vLLM's noise and the watermark's", case, case.inputs())
 
+    check_orders("Every filter in any order", 24, 700, reports=False)
+    check_orders("The same with every report", 24, 700, reports=True)
+
     arguments, expected = repetition_cases(40)
-    with mock.patch.object(pallas.repetition, "launch", emulated_launch):
+    with mock.patch.object(pallas.launch, "launch_on_references", emulated_launch):
         np.testing.assert_array_equal(pallas.ends_in_copies(*arguments), expected)
     print(f"Repetition: {len(expected)} outputs match a plain search.")
 

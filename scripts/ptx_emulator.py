@@ -177,8 +177,8 @@ class Block:
                 return ((value(1).astype(np.uint64) << 32 | value(0)) << (value(2) & 31) >> 32).astype(
                     np.uint32
                 )
-            case ["bfe"] if kind == "u32":
-                return value(0) >> value(1) & (1 << value(2)) - 1
+            case ["bfe"] if kind in ("u32", "s32"):
+                return value(0) << 32 - value(1) - value(2) >> 32 - value(2)
             case ["shfl", "sync", "bfly" | "idx" as mode]:
                 return value(0)[_WARP * WARP + (_LANE ^ value(1) if mode == "bfly" else value(1))]
             case ["redux", "sync", name]:

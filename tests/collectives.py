@@ -1,14 +1,23 @@
-"""Reading from a compiled program how many bytes its collectives carry."""
+"""Reading from a compiled program which collectives it has, and how many bytes they carry."""
 
 import functools
 import math
 import re
 
 _COLLECTIVE = re.compile(
-    r" = (.*?) (?:all-gather|all-reduce|all-to-all|reduce-scatter|collective-\w+)(?:-done)?\("
+    r" = (.*?) (all-gather|all-reduce|all-to-all|reduce-scatter|collective-[a-z]+)(?:-done)?\("
 )
 _ARRAY = re.compile(r"([a-z]+)(\d*)\[([\d,]*)\]")
 _CALLED = re.compile(r"(?:body|condition|to_apply|calls|\w+_computations?)=(\{.*?\}|%?[\w.\-]+)")
+
+
+def names(hlo):
+    """The program's collectives, in order. One that stands in a loop or a branch is "nested"."""
+    entry = re.search(r"^ENTRY .*?^\}", hlo, re.MULTILINE | re.DOTALL)
+    return [
+        found[2] if entry.start() < found.start() < entry.end() else "nested"
+        for found in _COLLECTIVE.finditer(hlo)
+    ]
 
 
 def carried_bytes(hlo):

@@ -23,6 +23,7 @@ def run(monkeypatch, capsys):
     """Runs a command line on the toy model. Gives its status, standard output and standard error."""
     load_model = cli.load_model
     monkeypatch.setattr(cli, "load_model", lambda name: MODEL if "SmolLM2" in name else load_model(name))
+    monkeypatch.setattr(cli, "load_settings", lambda _: (None, None, MODEL.sampler_config, MODEL.tokenizer))
     return lambda *argv: (cli.run(list(argv)), *capsys.readouterr())
 
 
@@ -109,7 +110,7 @@ def test_beam_search_prints_the_best_first(run):
 @pytest.mark.slow
 def test_drafts_leave_the_text_as_it_was(run):
     argv = "hi", "--seed", "5", "-n", "4", "--params", '{"guided_regex": "[ab]{30}"}'
-    assert run(*argv, "--drafts", "3") == run(*argv)
+    assert run(*argv, "--drafts", "3") == run(*argv) == run(*argv, "--draft-model", "SmolLM2")
 
 
 def test_escape_codes_stay_text(run):
@@ -141,6 +142,8 @@ def test_a_warning_is_one_line(run):
     ("argv", "cause"),
     [
         ([], "give a prompt"),
+        (["hi", "--params", '{"system": "Be brief."}'], "system='Be brief.' would change the prompt"),
+        (["hi", "--params", '{"vllm_xargs": {"mood": 1}}'], "none reads it"),
         (["why", "is", "it"], "in quotes"),
         (["hi", "--temper", "1"], "--temper"),
         (["hi", "--top-k", "many"], "--top-k"),
@@ -155,6 +158,8 @@ def test_a_warning_is_one_line(run):
         (["hi", "--beam-width", "0"], "beam_width"),
         (["hi", "--beam-width", "2", "--top-k", "3"], "top_k"),
         (["hi", "--beam-width", "2", "--drafts", "3"], "--drafts"),
+        (["hi", "--beam-width", "2", "--draft-model", "SmolLM2"], "--draft-model"),
+        (["hi", "--draft-model", "not a model name"], "draft_model"),
         (["hi", "--model", "not a model name"], "not a folder"),
         (["hi", "--model", os.path.dirname(__file__)], "has no config.json"),
         (["hi", "--params", '{"version": 1}', "--model-defaults"], "--model-defaults has no unset field"),
@@ -164,6 +169,7 @@ def test_a_warning_is_one_line(run):
         (["hi", "word" * 9999], "in quotes"),
         (["long " * 10**6], "has 5000006 characters"),
         (["hi", "--self-test"], "no other arguments"),
+        (["--report", "--json"], "no other arguments"),
         (["x" * 200], "Shorten the prompt"),
         (["", "--raw"], "is empty"),
         (["caf\udce9"], "UTF-8"),
@@ -241,6 +247,13 @@ def test_stored_parameters_are_read_whole(max_tokens):
     assert flags.request(flags.parse(["hi", "--params", params.to_json()]).params) == params
 
 
+def test_the_order_of_the_filters_and_the_penalties_window_have_flags():
+    params = flags.request(
+        flags.parse(["hi", "--filter-order", "top_k, min_p", "--penalty-last-n", "8"]).params
+    )
+    assert (params.filter_order, params.penalty_last_n) == (["top_k", "min_p"], 8)
+
+
 def test_each_method_has_flags_under_its_own_names_and_those_of_llama_cpp():
     def request(*argv):
         return flags.request(flags.parse(["hi", *argv]).params)
@@ -269,3 +282,22 @@ def test_dry_takes_its_default_breakers_from_the_models_tokenizer(run):
     argv = "hi", "--temperature", "0", "--max-tokens", "20", "--config", '{"pin": ["dry"]}'
     plain, penalised = run(*argv), run(*argv, "--dry-multiplier", "50", "--dry-allowed-length", "0")
     assert plain[0] == penalised[0] == 0 and plain[1] != penalised[1]
+
+
+def test_a_control_token_in_a_prompt_stays_text_unless_the_prompt_is_raw(run):
+    argv = "a</s>", "--json", "--max-tokens", "1"
+    assert json.loads(run(*argv)[1])["prompt_token_ids"] == [*b"Q: a</s> A:"]
+    assert json.loads(run(*argv, "--raw")[1])["prompt_token_ids"] == [*b"a", 256]
+
+
+@pytest.mark.parametrize("argv", [[], ["--raw"]], ids=str)
+def test_a_huge_prompt_is_refused_before_the_weights_are_read(run, monkeypatch, argv):
+    monkeypatch.setattr(cli, "load_model", None)
+    status, _, err = run("word " * 3_000_000, *argv)
+    assert status == 2 and "Shorten the prompt" in err
+
+
+def test_a_models_own_limit_on_tokens_wins_over_the_default_but_not_over_a_flag():
+    model = {"max_new_tokens": 7}
+    assert [flags.request({}).max_tokens, flags.request({}, {"top_k": 5}).max_tokens] == [256, 256]
+    assert [flags.request({}, model).max_tokens, flags.request({"max_tokens": 3}, model).max_tokens] == [7, 3]

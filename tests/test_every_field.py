@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -61,6 +60,7 @@ CASES = {
     "typical_p": (0.3, {}),
     "epsilon_cutoff": (0.2, {}),
     "eta_cutoff": (0.9, {}),
+    "top_a": (0.9, {"temperature": 0.3}),
     "xtc_probability": (1, {}),
     "xtc_threshold": (0.2, {"xtc_probability": 1}),
     "mirostat": (2, {"mirostat_tau": 1}),
@@ -69,6 +69,8 @@ CASES = {
     "seed": (1, {}),
     "sample_index": (1, {}),
     "logit_bias": ({B: 1}, GREEDY),
+    "logit_bias_text": ({"cat": 1}, GREEDY),
+    "ban_eos": (True, ENDS_AT_ONCE),
     "allowed_token_ids": ([B], {}),
     "bad_words": (["cat"], {"allowed_token_ids": [A, CAT]}),
     "bad_words_token_ids": ([[A, A]], GREEDY),
@@ -105,6 +107,8 @@ CASES = {
     "dry_penalty_last_n": (3, DRY),
     "dry_sequence_breakers": (["a"], DRY),
     "dry_sequence_breaker_ids": ([[A, A]], DRY),
+    "filter_order": (["min_p"], {"temperature": 2, "min_p": 0.75}),
+    "penalty_last_n": (1, GREEDY | {"presence_penalty": 1}),
 }
 ENGINE_ONLY = {
     "skip_clone": True,
@@ -154,9 +158,8 @@ def test_a_field_changes_the_output_unless_it_is_for_the_engine(name):
         assert repr(serve(**rest)) == repr(serve(**rest)) != repr(serve(**rest | {name: value}))
 
 
-def test_the_manual_names_the_fields_that_are_for_the_engine():
-    page = (Path(__file__).parents[1] / "docs" / "parameters.md").read_text("utf-8")
-    assert set(re.findall(r"^\| `(\w+)` .*\| Engine-only", page, re.MULTILINE)) == ENGINE_ONLY.keys()
+def test_the_docstring_names_the_fields_that_are_for_the_engine():
+    assert set(re.findall(r"(\w+): Carried for the engine", js.SamplingParams.__doc__)) == ENGINE_ONLY.keys()
 
 
 def test_min_tokens_gives_way_when_the_grammar_allows_only_a_stop():

@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 
 import jaxsample as js
-from jaxsample import _self_test
-from jaxsample._self_test import checks, speed
+from jaxsample._self_test import checks
 from jaxsample._self_test.cases import Case, all_cases, made_up_logits
 from jaxsample.reference import _arithmetic, _filters, _noise
 from tests.implementations import NATIVE, preferred
+
+pytestmark = pytest.mark.optimized
 
 GOLDEN = checks.golden()
 NAMES = [name for name in GOLDEN if name != "arithmetic"]
@@ -29,14 +30,18 @@ def some_rows(case, rows):
     return Case(case.function, logits, arguments)
 
 
+@pytest.mark.slow
 def test_the_reference_gives_them():
     assert {name: case.tokens(js.reference).tolist() for name, case in cases().items()} == {
         name: GOLDEN[name] for name in NAMES
     }
 
 
-@pytest.mark.parametrize("way", [NATIVE, pytest.param("xla", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [pytest.param(name, "native", marks=NATIVE.marks) for name in NAMES]
+    + [pytest.param(name, "xla", marks=[] if name == DRAW else pytest.mark.slow) for name in NAMES],
+)
 def test_each_implementation_gives_them_in_any_order_of_rows(name, way):
     case, golden = cases()[name], np.array(GOLDEN[name])
     rows = np.random.default_rng(0).integers(len(golden), size=len(golden))
@@ -50,6 +55,7 @@ def test_a_request_alone_gives_them():
 
 
 @pytest.mark.slow
+@pytest.mark.each_jax
 def test_they_hold_with_jit_disabled():
     case = cases()[DRAW]
     rows = np.flatnonzero((case.arguments["top_k"] == 0) & (case.arguments["top_p"] == 1))[:6]
@@ -72,6 +78,7 @@ def test_the_head_would_show_a_lost_rounding():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "way"), [(SAMPLE, "xla"), (SMALL, None)])
+@pytest.mark.each_jax
 def test_they_hold_under_jaxs_flags(name, way):
     with contextlib.ExitStack() as stack:
         stack.enter_context(jax.enable_x64(True))
@@ -94,6 +101,7 @@ def test_the_bits_of_the_arithmetic_are_the_references_and_frozen():
     assert [zlib.crc32(array.tobytes()) for array in arrays] == checks.checksums() == GOLDEN["arithmetic"]
 
 
+@pytest.mark.each_jax
 def test_seeds_and_children_have_streams_of_their_own():
     requests = js.SamplingParams(n=3, seed=7).children()
     requests += [js.SamplingParams(seed=seed) for seed in (8, 5, 5 + 2**32, -2, 2**32 - 2, 0)]
@@ -103,18 +111,3 @@ def test_seeds_and_children_have_streams_of_their_own():
     for request, sequence in zip(requests, sequences, strict=True):
         keys = js.request_key(request.seed, np.arange(20), request.sample_index)
         np.testing.assert_array_equal(js.reference.draw(keys, np.zeros((20, 50))).tokens, sequence)
-
-
-@pytest.mark.parametrize("is_broken", [False, True])
-def test_the_self_test_says_which_case_differs(is_broken, monkeypatch, capsys):
-    case = cases()[SMALL]
-    if is_broken:
-        case = dataclasses.replace(case, logits=case.logits[::-1])
-    monkeypatch.setattr(_self_test, "all_cases", lambda salt=0: {SMALL: case})
-    monkeypatch.setattr(speed, "SHAPE", (2, 128))
-    monkeypatch.setattr(speed, "_REQUESTS", [{"temperature": 0}])
-    assert _self_test.main() == is_broken
-    printed = capsys.readouterr().out
-    assert (f"FAILED  golden: {SMALL}" in printed) == is_broken
-    assert f"ok      against the reference: {SMALL}" in printed
-    assert "temperature=0" in printed

@@ -1,20 +1,22 @@
-"""The reference against float64 code that shares nothing with it, and `sample` against the reference."""
+"""The reference against float64 code that shares nothing with it, and `process` against the reference."""
 
-import functools
+import ast
 import math
+from pathlib import Path
 
-import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxsample as js
-from jaxsample._sampler.features import STAGES
+from jaxsample._stages.registry import STAGES
 from jaxsample.reference import _request
 from tests import conformance
 from tests.draw import rows
 from tests.implementations import EACH, preferred
+
+pytestmark = pytest.mark.optimized
 
 
 def probabilities(logits, temperature=1.0, min_p=0.0, top_k=0, top_p=1.0):
@@ -91,6 +93,7 @@ def test_frequencies_are_those_of_float64(given, by_uniforms):
         assert_fits(tokens, probabilities(LOGITS * 1.25, **given))
 
 
+@pytest.mark.slow
 def test_the_frequencies_of_many_fast_draws_are_those_of_float64():
     keys = js.request_key(7, np.arange(200_000))
     tokens = np.asarray(js.draw(keys, np.tile(LOGITS[:140], (len(keys), 1)), temperature=0.8).tokens)
@@ -100,6 +103,7 @@ def test_the_frequencies_of_many_fast_draws_are_those_of_float64():
         assert_fits(tokens, probabilities(LOGITS[:140], 0.82))
 
 
+@pytest.mark.slow
 def test_the_far_tail_gets_its_share():
     logits = np.append(np.float32(0), np.full(150_015, -18, np.float32))
     table, keys = jnp.tile(logits, (50, 1)), js.request_key(3, np.arange(20_000))
@@ -122,115 +126,6 @@ def test_the_reference_repeats_vllms_watermarked_runs():
         assert js.reference.sample(logits, batch, prompt, output).tokens.tolist() == ids, case["id"]
 
 
-VOCAB_SIZE, ROWS = 2500, 32
-MARKERS = js.ThinkingMarkers([1], [2, 3], [4, 2, 3])
-
-
-@flax.struct.dataclass
-class Boost:
-    amount: float
-
-    def __call__(self, prompt, output, logits):
-        return logits.at[prompt.ids[0] + output.length].add(self.amount)
-
-
-def ban_the_last(output, logits):
-    logits[output[-1:]] = -np.inf
-
-
-def random_fields(rng):
-    """A request's fields. Ids are small, so that the lists and the histories meet."""
-
-    def ids(most):
-        return rng.integers(8, size=rng.integers(1, most + 1)).tolist()
-
-    own = [Boost(rng.normal() * 5), js.on_host(ban_the_last), js.processors.TopK(int(rng.integers(9)))]
-    options = [
-        {"temperature": rng.choice([0, 0.01, 0.7, 2])},
-        {"top_k": rng.choice([1, 5, 64, 65, 900])},
-        {"top_p": rng.choice([0.5, 0.9, 0.999])},
-        {"min_p": rng.choice([0.001, 0.2])},
-        {"seed": rng.choice([7, -2, 2**32 - 1, 2**63 - 1]), "sample_index": rng.integers(3)},
-        {"allowed_token_ids": [*ids(6), VOCAB_SIZE - 1]},
-        {"logit_bias": {token: rng.normal() * 5 for token in ids(5)}},
-        {"min_tokens": rng.integers(16), "stop_token_ids": ids(3)},
-        {"repetition_penalty": rng.uniform(0.5, 2)},
-        {"frequency_penalty": rng.uniform(-2, 2)},
-        {"presence_penalty": rng.uniform(-2, 2)},
-        {"logits_processors": [own[index] for index in rng.permutation(3)[: rng.integers(1, 4)]]},
-        {"logprobs": rng.integers(6)} if rng.random() < 0.7 else {"logprob_token_ids": ids(4)},
-        {"watermarking": False},
-    ]
-    if rng.random() < 0.1:
-        options.append({"trace_decode_token_ids": ids(12)})
-    else:
-        options.append({"bad_words_token_ids": [ids(2), ids(3), ids(2)]})
-        options.append({"thinking_token_budget": rng.integers(12)})
-        options.append({"structured_outputs": {"regex": "a+"}} if rng.random() < 0.3 else {})
-    return {name: value for option in options if rng.random() < 0.45 for name, value in option.items()}
-
-
-def random_call(rng, config):
-    params = [None if rng.random() < 0.05 else js.SamplingParams(**random_fields(rng)) for _ in range(ROWS)]
-    logits = rows.logits(rng, ROWS, VOCAB_SIZE + 60).clip(max=1e30)
-    logits[:, :8] = np.where(rng.random((ROWS, 1)) < 0.7, logits.max(1, keepdims=True), 0) + rng.normal(
-        size=8
-    )
-    logits[rng.integers(ROWS, size=3), [5, VOCAB_SIZE - 1, VOCAB_SIZE]] = np.nan
-    prompt, output = (
-        js.Tokens.from_lists([rng.integers(6, size=rng.choice(sizes)) for _ in range(ROWS)], 300)
-        for sizes in ([1, 4, 290], [0, 1, 2, 5, 9, 14, 270])
-    )
-    output = output.replace(length=np.where(rng.random(ROWS) < 0.03, rng.choice([-1, 301]), output.length))
-    return logits, js.compile_params(params, config, rows.keys(rng, 1)[0]), prompt, output
-
-
-def pinned(**settings):
-    return js.SamplerConfig(
-        vocab_size=VOCAB_SIZE,
-        eos_token_ids=[0],
-        thinking=MARKERS,
-        max_model_len=600,
-        max_logprobs=5,
-        pin={"all", "on_host", "trace_replay"},
-        processors=[Boost(0.0), js.processors.TopK(0)],
-        **settings,
-    )
-
-
-DUAL_KEY = js.WatermarkConfig(
-    5,
-    algorithm="dual_key_gumbel",
-    alpha=0.4,
-    context_width=2,
-    deduplicate_contexts="all",
-    deduplicate_contexts_max_history=20,
-)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "config", "has_mask"),
-    [
-        (None, pinned(watermark=DUAL_KEY, masked_token_ids=[6]), True),
-        ("xla", pinned(noise="vllm", logprobs_mode="processed_logprobs"), False),
-    ],
-)
-def test_sample_agrees_with_the_reference_on_random_requests(name, config, has_mask):
-    rng = np.random.default_rng(0)
-    for _ in range(8):
-        call = random_call(rng, config)
-        given = {"grammar_mask": rng.integers(-(2**31), 2**31, (ROWS, 79), np.int32)} if has_mask else {}
-        with preferred(name):
-            actual = js.sample(*call, **given)
-        expected = js.reference.sample(*call, **given)
-        for path in ("status", "tokens", "logprobs.token_ids", "logprobs.ranks"):
-            a, b = (functools.reduce(getattr, path.split("."), result) for result in (actual, expected))
-            np.testing.assert_array_equal(a, b, path, strict=True)
-        np.testing.assert_allclose(actual.logprobs.values, expected.logprobs.values, rtol=1e-5, atol=1e-5)
-        assert (expected.status == js.Status.OK).sum() > ROWS / 2
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EACH)
 def test_process_keeps_the_references_tokens(name):
@@ -247,12 +142,17 @@ def test_process_keeps_the_references_tokens(name):
         np.testing.assert_allclose(actual, js.reference.process(logits, batch), rtol=3e-7, atol=2**-125)
 
 
+@pytest.mark.slow
 def test_the_filters_as_processors_have_the_references_bits():
     filters = js.processors
-    lists = [[filters.Temperature(value)] for value in (0.0, 0.7, 1.0, 2.0**61, np.inf, np.nan)]
-    lists += [[filters.TopP(0.9), filters.Temperature(3.0), filters.MinP(value)] for value in (0.0, 0.3, 2.0)]
+    # Admission refuses values outside a field's range, so these are written into the batch afterwards.
+    outside = {0.125: 2.0**61, 0.25: np.inf, 0.375: np.nan, 0.5: 3.0, 0.625: 2.0}
+    lists = [[filters.Temperature(value)] for value in (0.0, 0.7, 1.0, 0.125, 0.25, 0.375)]
+    lists += [[filters.TopP(0.9), filters.Temperature(0.5), filters.MinP(x)] for x in (0.0, 0.3, 0.625)]
     requests = [js.SamplingParams(temperature=0, logits_processors=own) for own in lists]
     batch = js.compile_params(requests, js.SamplerConfig(vocab_size=len(LOGITS)))
+    for old, new in outside.items():
+        batch = jax.tree.map(lambda x, a=old, b=new: np.where(x == a, b, x).astype(x.dtype), batch)
     logits = np.tile(LOGITS, (len(lists), 1))
     actual = js.process(logits, batch)
     np.testing.assert_array_equal(actual, js.reference.process(logits, batch))
@@ -260,4 +160,23 @@ def test_the_filters_as_processors_have_the_references_bits():
 
 
 def test_the_reference_has_every_stage():
-    assert [kind.field for kind in STAGES] == list(_request.STAGES)
+    editing = [
+        field for field, stage in STAGES.items() if hasattr(stage, "edits") or field == "logits_processors"
+    ]
+    assert editing == list(_request.STAGES)
+
+
+def test_the_reference_takes_no_arithmetic_from_the_library():
+    """It may share types, errors and the classes that hold values. Two files read a batch's own layout."""
+    shared = {"errors", "processor_state", "result", "status", "tokens"}
+    allowed = {"jaxsample", "jaxsample.processors", "jaxsample._params.config", "jaxsample._sampler.batch"}
+    allowed |= {f"jaxsample._core.{name}" for name in shared}
+    for path in Path(js.reference.__file__).parent.glob("*.py"):
+        nodes = ast.walk(ast.parse(path.read_text("utf-8")))
+        modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+        others = {name for name in modules - allowed if name.startswith("jaxsample._")}
+        if path.name == "_user_list.py":  # It runs users' own code, which needs JAX's keys.
+            others = {
+                name for name in others if not name.startswith(("jaxsample._stages", "jaxsample._core.keys"))
+            }
+        assert not others, path.name

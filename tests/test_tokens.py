@@ -84,3 +84,35 @@ def test_a_row_that_overflows_keeps_its_ids_and_fails_its_next_draw():
 def test_append_refuses_what_does_not_fit_its_rows(name, arguments):
     with pytest.raises(js.ParameterError, match=f"^{name}"):
         Tokens.from_lists([[5], [7]]).append(*arguments)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int64])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_padding_may_stand_anywhere(wrap, dtype):
+    rng = np.random.default_rng(0)
+    ids, mask = rng.integers(5, size=(40, 6)), rng.random((40, 6)) < np.linspace(0, 1, 40)[:, None]
+    tokens = wrap(Tokens.from_padded)(ids, mask.astype(dtype))
+    wanted = Tokens.from_lists([row[kept] for row, kept in zip(ids, mask, strict=True)], capacity=6)
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), tokens, wanted)
+
+
+@pytest.mark.parametrize(
+    ("name", "ids", "mask"),
+    [
+        ("ids", [[1, 2], [3]], [[1, 1], [1]]),
+        ("ids", [[1.5]], [[1]]),
+        ("ids", [[2**32 + 1]], [[1]]),
+        ("mask", [[1, 2]], [1, 1]),
+        ("mask", [[1, 2]], [[0.0, -np.inf]]),
+        ("mask", [[1, 2]], None),
+    ],
+)
+def test_what_is_not_padded_ids_is_refused(name, ids, mask):
+    with pytest.raises(js.ParameterError) as refusal:
+        Tokens.from_padded(ids, mask)
+    assert refusal.value.parameter == name
+
+
+def test_the_refusal_of_a_float_mask_names_its_dtype():
+    with pytest.raises(js.ParameterError, match=r"dtype float32\. Pass booleans"):
+        Tokens.from_padded([[1, 2]], [[0.0, 1.0]])

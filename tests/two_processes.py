@@ -1,13 +1,17 @@
-"""One of two processes that share a vocabulary: `python two_processes.py PORT INDEX`. Prints its tokens."""
+"""One of two processes that share a vocabulary: `python -m tests.two_processes PORT INDEX`."""
 
+import json
 import sys
 
 import jax
 import numpy as np
 
 import jaxsample as js
+from tests import collectives, compiling
 
-CONFIG = js.SamplerConfig(vocab_size=398, max_model_len=16, vocab_axis="v", pin=set())
+CONFIG = js.SamplerConfig(
+    vocab_size=398, max_model_len=16, vocab_axis="v", pin={"all", "dry", "xtc", "mirostat"}
+)
 PARAMS = [
     js.SamplingParams(temperature=0),
     js.SamplingParams(seed=1, top_p=0.6),
@@ -18,8 +22,9 @@ LOGITS = np.random.default_rng(0).normal(size=(4, 4, 400)).astype(np.float32)
 
 
 def main(port, index):
+    """Prints this process's tokens, and the collectives of its step."""
     jax.config.update("jax_num_cpu_devices", 2)
-    jax.config.update("jax_disable_most_optimizations", True)
+    compiling.spend_little_effort()
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(
         address, 2, int(index), coordinator_bind_address=address, cluster_detection_method="deactivate"
@@ -31,11 +36,11 @@ def main(port, index):
         for slot, params in enumerate(PARAMS):
             state = js.admit(state, slot, params, [1])
         for logits in LOGITS:
-            state, result = step(
-                state, jax.make_array_from_callback(logits.shape, sharding, logits.__getitem__)
-            )
+            sharded = jax.make_array_from_callback(logits.shape, sharding, logits.__getitem__)
+            state, result = step(state, sharded)
             tokens.append(result.tokens.tolist())
-    print(tokens)
+        names = collectives.names(step.lower(state, sharded).compile().as_text())
+    print(json.dumps([tokens, names]))
 
 
 if __name__ == "__main__":

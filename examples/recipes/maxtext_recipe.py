@@ -1,5 +1,6 @@
 """jaxsample in MaxText's inference engine. docs/recipes.md says how to use it."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,10 @@ from maxtext.inference.maxengine.maxengine import MaxEngine, engine_api
 
 import jaxsample as js
 
+logger = logging.getLogger(__name__)
+
+FILTER_ORDER = ("top_k", "top_p", "temperature")  # MaxText cuts before it scales.
+
 
 def sampling(
     logits: jax.Array,
@@ -18,8 +23,13 @@ def sampling(
     topk: int = 0,
     nucleus_topp: float = 0,
     temperature: float = 1.0,
+    *,
+    eos_token_id: int | None = None,
 ) -> jax.Array:
-    """Replaces the function of this name in `inference/inference_utils.py`."""
+    """Replaces the function of this name in `inference/inference_utils.py`.
+
+    A row that fails is logged and gets `eos_token_id`, which ends its request. Without one, the call fails.
+    """
     algorithms = {
         "greedy": {"temperature": 0},
         "weighted": {},
@@ -29,11 +39,30 @@ def sampling(
     }
     if algorithm not in algorithms:
         raise js.ParameterError("algorithm", algorithm, f"must be one of {', '.join(algorithms)}.")
-    return js.draw(rng, logits, **{"temperature": temperature} | algorithms[algorithm]).tokens
+    settings = {"temperature": temperature} | algorithms[algorithm]
+    result = js.draw(rng, logits, **settings, filter_order=FILTER_ORDER)
+    return _ending_failed_rows(result, eos_token_id)
+
+
+def _ending_failed_rows(result: js.Result, eos_token_id: int | None) -> jax.Array:
+    """The tokens, with EOS for a row that failed. The host is called only in a step that has such a row."""
+
+    def report(statuses: np.ndarray) -> None:
+        for row, status in enumerate(np.ravel(statuses).tolist()):
+            if status:
+                logger.error("Sampling failed in row %d: %s.", row, js.Status(status).name)
+        if eos_token_id is None and statuses.any():
+            raise RuntimeError("Sampling failed, as the log says. To end only that row, bind eos_token_id.")
+
+    has_failed = result.status != js.Status.OK
+    jax.lax.cond(has_failed.any(), lambda: jax.debug.callback(report, result.status), lambda: None)
+    return result.tokens if eos_token_id is None else jnp.where(has_failed, eos_token_id, result.tokens)
 
 
 class PooledEngine:
     """A `MaxEngine` in which each request has its own parameters. The pool's slots are the engine's.
+
+    A request that has no `filter_order` gets MaxText's.
 
     Args:
         engine: The engine.
@@ -46,6 +75,8 @@ class PooledEngine:
         self, engine: MaxEngine, weights: Any, config: js.SamplerConfig, **pool_options: Any
     ) -> None:
         self.engine, self.weights = engine, weights
+        features = config.pin if isinstance(config.pin, frozenset) else {"all"}
+        config = config.clone(pin={*features, "filter_order"})
         self.pool = js.RequestPool(config, engine.max_concurrent_decodes, **pool_options)
         self.decode_state = engine.init_decode_state()
 
@@ -66,6 +97,8 @@ class PooledEngine:
                 raise js.ParameterError(name, value, "needs logits that the engine drops. Leave it out.")
         if self.engine.config.return_log_prob and params.num_logprobs is None:
             params = params.clone(logprobs=0)
+        if params.filter_order is None:
+            params = params.clone(filter_order=FILTER_ORDER)
         self.pool.add(request_id, params, prompt_ids)
 
     def prefill(self, started: Any) -> tuple[Any, engine_api.ResultTokens]:

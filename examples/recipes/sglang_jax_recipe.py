@@ -7,6 +7,7 @@ from http import HTTPStatus
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from sgl_jax.srt.managers.schedule_batch import FINISH_ABORT
 
@@ -14,6 +15,9 @@ import jaxsample as js
 
 logger = logging.getLogger(__name__)
 
+FILTER_ORDER = ("temperature", "top_p", "top_k", "min_p")  # SGLang takes top_p over the whole row.
+
+_FAILED = 2**30  # A row that fails gets this plus its status for a token, which no vocabulary holds.
 _SAME_NAMES = (
     *("temperature", "top_k", "top_p", "min_p", "logit_bias", "ignore_eos"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty"),
@@ -27,9 +31,37 @@ def regular_sampling(self: Any, operands: tuple) -> tuple[jax.Array, jax.Array]:
         keys = jax.vmap(jax.random.key)(metadata.sampling_seeds)
         key = jax.vmap(jax.random.fold_in)(keys, metadata.positions)
     filters = {"top_k": metadata.top_ks, "top_p": metadata.top_ps, "min_p": metadata.min_ps}
-    tokens = js.draw(key, logits, temperature=metadata.temperatures[:, 0], **filters).tokens
-    logprobs = jax.nn.log_softmax(logits / metadata.temperatures).astype(logits.dtype)
-    return _by_rows(tokens, self.mesh), logprobs
+    result = js.draw(
+        key, logits, temperature=metadata.temperatures[:, 0], **filters, filter_order=FILTER_ORDER
+    )
+    return _drawn(result, jax.nn.log_softmax(logits / metadata.temperatures).astype(logits.dtype), self.mesh)
+
+
+def greedy_sampling(self: Any, operands: tuple) -> tuple[jax.Array, jax.Array]:
+    """Replaces `Sampler._greedy_sampling`, which would take a NaN for the greatest logit."""
+    logits, _, key = operands
+    return _drawn(js.draw(key, logits, temperature=0), jax.nn.log_softmax(logits), self.mesh)
+
+
+def end_if_failed(req: Any) -> None:
+    """Ends a request whose row failed in one of those two. Call it at the start of `Req.check_finished`."""
+    if req.output_ids and req.output_ids[-1] > _FAILED:
+        _fail(req, req.output_ids[-1] - _FAILED, length=len(req.output_ids) - 1)
+        req.output_ids[-1] = 0  # The stack counts it, but does not send it.
+
+
+def _drawn(result: js.Result, logprobs: jax.Array, mesh: jax.sharding.Mesh) -> tuple[jax.Array, jax.Array]:
+    tokens = jnp.where(result.status == js.Status.OK, result.tokens, _FAILED + result.status)
+    return _by_rows(tokens, mesh), jnp.nan_to_num(logprobs)  # JSON has neither NaN nor -inf.
+
+
+def _fail(req: Any, status: int, length: int) -> None:
+    """Aborts a request, which keeps the first `length` tokens of its output."""
+    cause = js.Status(status).name
+    logger.error("Sampling failed for request %s: %s.", req.rid, cause)
+    message = f"Sampling failed: {cause}."
+    req.to_finish = FINISH_ABORT(message, HTTPStatus.INTERNAL_SERVER_ERROR, "InternalServerError")
+    req.finished_len, req.grammar = length, None
 
 
 def sampler_config(model_config: Any) -> js.SamplerConfig:
@@ -39,7 +71,7 @@ def sampler_config(model_config: Any) -> js.SamplerConfig:
         eos_token_ids=sorted(model_config.hf_eos_token_id or ()),
         max_model_len=model_config.context_len,
         logprobs_mode="processed_logprobs",
-        pin={"penalties", "logit_bias", "min_tokens", "logprobs", "logprob_token_ids"},
+        pin={"penalties", "logit_bias", "min_tokens", "logprobs", "logprob_token_ids", "filter_order"},
     )
 
 
@@ -58,6 +90,7 @@ def sampling_params(request: Any) -> js.SamplingParams:
         values["logprobs"] = request.top_logprobs_num if request.return_logprob else 0
     return js.SamplingParams.from_optional(
         **values,
+        filter_order=FILTER_ORDER,
         seed=given.sampling_seed,
         min_tokens=given.min_new_tokens,
         max_tokens=None,
@@ -142,9 +175,7 @@ class PoolSampler:
             req = row.req
             # Under overlap, a request that has just ended is in one more batch, where its row is inactive.
             if status and row.takes_token and not (req.finished() or req.is_retracted):
-                message = f"Sampling failed: {js.Status(status).name}."
-                req.to_finish = FINISH_ABORT(message, HTTPStatus.INTERNAL_SERVER_ERROR, "InternalServerError")
-                req.finished_len, req.grammar = len(req.output_ids), None  # The row's token is not sent.
+                _fail(req, status, length=len(req.output_ids))
 
     def _start(self, row: Row, prompt_ids: list[int], output_ids: list[int]) -> None:
         self.pool.abort(row.name)

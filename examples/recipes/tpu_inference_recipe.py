@@ -1,16 +1,17 @@
 """jaxsample in tpu-inference, vLLM's back end for TPUs. docs/recipes.md says where each call goes."""
 
 import copy
+import dataclasses
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
-from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsTensors
+from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 from vllm.v1.request import RequestStatus
 
 import jaxsample as js
@@ -31,12 +32,17 @@ def sample(
     *,
     config: js.SamplerConfig,
 ) -> tuple[jax.Array, jax.Array]:
-    """Replaces the function of this name in `layers/jax/sample/sampling.py`, once `config` is bound."""
+    """Replaces the function of this name in `layers/jax/sample/sampling.py`, once `config` is bound.
+
+    The runner passes on nothing but tokens. So a row that fails gets its negated status for a token, at which
+    `FailsRequests` ends the request.
+    """
     params = js.SamplingParams(temperature=float(metadata.do_sampling))
     batch = js.compile_params([params] * len(logits), config.clone(pin=False), key=rng)
     if metadata.do_sampling:  # A temperature of -1 is greedy here too, and a top_k of 0 or less is off.
         batch = batch.replace(temperature=metadata.temperature, top_k=metadata.top_k, top_p=metadata.top_p)
-    tokens = js.sample(logits, batch, position=0).tokens
+    result = js.sample(logits, batch, position=0)
+    tokens = jnp.where(result.status == js.Status.OK, result.tokens, -result.status)
     return tokens, logits if allow_distributed_sampling else js.process(logits, batch)
 
 
@@ -82,6 +88,8 @@ class PoolSampler:
     """Samples for a `TPUModelRunner`. Make it, and call it, within the runner's mesh."""
 
     def __init__(self, runner: Any, config: js.SamplerConfig) -> None:
+        if runner.enable_continue_decode:
+            _check_continue_decode(runner)
         self.runner = runner
         self.pool = js.RequestPool(config, runner.max_num_reqs, key=jax.random.key(runner.model_config.seed))
         self._previous: Any = None
@@ -115,25 +123,16 @@ class PoolSampler:
 
     def sample(self, state: Any, grammar_output: Any) -> tuple[jax.Array, LogprobsTensors | None]:
         """The tokens and logprobs of an `ExecuteModelState`, laid out as the runner's own are."""
-        req_ids = _rows(state)
-        self._takers = [
-            req_id if req_id and self._is_prefilled(req_id, state) else None for req_id in req_ids
-        ]
-        slots = np.int32([-1 if req_id is None else self.pool.slot_of(req_id) for req_id in self._takers])
+        req_ids = _rows(state.req_ids_dp, state.padded_num_reqs)
+        self._takers = [r if r and self._is_prefilled(r, state.scheduler_output) else None for r in req_ids]
+        slots = self._slots()
         logits, drafts, places = state.logits, None, np.arange(len(slots), dtype=np.int32)
         if state.spec_decode_metadata is not None:
             logits, drafts, places = self._unflatten(state)
         mask = _grammar_mask(grammar_output, state.scheduler_output, req_ids, logits.shape[:-1])
-        previous, self._previous = (
-            self._previous,
-            self.pool.step(logits, slots, drafts=drafts, grammar_mask=mask),
-        )
-        if previous is not None:
-            self.pool.collect(previous)
-        result, requests = self._previous.result, self.runner.requests
-        wants_logprobs = any(requests[r].sampling_params.num_logprobs is not None for r in self._takers if r)
+        result = self._follow(self.pool.step(logits, slots, drafts=drafts, grammar_mask=mask))
         tokens, _ = _flatten(result.tokens, None, places)
-        if not wants_logprobs:
+        if not self._wants_logprobs():
             return tokens, None
         if drafts is not None and not state.spec_decode_metadata.draft_lengths_cpu.any():
             # If no request has a draft, the runner reads the logprobs by row, though not the tokens.
@@ -145,16 +144,113 @@ class PoolSampler:
         takers, statuses = self._takers, self._previous.result.status
 
         def add_failures(output: Any) -> Any:
-            rows = zip(takers, np.asarray(statuses).tolist(), strict=True)
-            output.sampling_failures = {r: js.Status(status).name for r, status in rows if r and status}
+            output.sampling_failures = _causes(takers, statuses)
             return output
 
         if isinstance(output, AsyncModelRunnerOutput):
             return _Deferred(lambda: add_failures(output.get_output()))
         return add_failures(output)
 
-    def _is_prefilled(self, req_id: str, state: Any) -> bool:
-        request, scheduled = self.runner.requests[req_id], state.scheduler_output.num_scheduled_tokens
+    def drafter(self) -> Callable[[jax.Array, Sequence[jax.Array]], jax.Array]:
+        """`draw(logits, earlier_drafts)`, for the drafts that follow the last `sample`.
+
+        It is a pytree that holds the slots, so pass it into the proposer's `jit` as an argument.
+        """
+        # The proposer pads each rank to its share of `max_num_reqs`, and not to the step's bucket.
+        slots = self._slots().reshape(self.runner.dp_size, -1)
+        padding = self.runner.max_num_reqs // len(slots) - slots.shape[1]
+        slots = np.pad(slots, ((0, 0), (0, padding)), constant_values=-1)
+        return jax.tree_util.Partial(_draw_draft, self.pool.state, slots.ravel())
+
+    def can_decode(self, scheduler_output: Any) -> bool:
+        """False if a request is in mid-prompt. The runner takes a chunk of one token for a decode step."""
+        return all(self._is_prefilled(r, scheduler_output) for r in scheduler_output.num_scheduled_tokens)
+
+    def decode(self, scheduler_output: Any) -> ModelRunnerOutput:
+        """Takes the place of `continue_decode`: up to `max_decode_steps` tokens a request, in one program."""
+        runner, batch = self.runner, self.runner.input_batch
+        input_ids, _, attention, *_, req_ids_dp, _, _, shared = runner._prepare_inputs(scheduler_output)
+        self._takers = _rows(req_ids_dp, len(input_ids))
+        forward, carry = self.loop(attention, shared)
+        pending, (runner.kv_caches, _, _) = self.pool.decode(
+            forward, carry, input_ids, runner.static_max_decode_steps, self._slots()
+        )
+        result, req_ids = self._follow(pending), batch.req_ids[: batch.num_reqs]
+        row_of = {req_id: row for row, req_id in enumerate(self._takers)}
+        rows, tokens = [row_of[req_id] for req_id in req_ids], np.asarray(result.tokens)
+        sampled = [tokens[row][tokens[row] >= 0].tolist() for row in rows]
+        for index, (req_id, new) in enumerate(zip(req_ids, sampled, strict=True)):
+            start = batch.num_tokens_no_spec[index]
+            batch.token_ids_cpu[index, start : start + len(new)] = new
+            batch.num_tokens_no_spec[index] = batch.num_tokens[index] = start + len(new)
+            runner.requests[req_id].output_token_ids.extend(new)
+        output = ModelRunnerOutput(req_ids, dict(batch.req_id_to_index), sampled)
+        if self._wants_logprobs():
+            _, logprobs = _flatten(result.tokens, result.logprobs, np.arange(tokens.size, dtype=np.int32))
+            starts = [row * tokens.shape[1] for row in rows]
+            output.logprobs = LogprobsLists(*jax.device_get(logprobs)[:3], starts)
+        output.failures_after_tokens = _causes(self._takers, result.status)
+        return output
+
+    def loop(self, attention: Any, shared_attention: Any) -> tuple[Callable, tuple]:
+        """The `forward` and `carry` for `pool.decode` or `pool.warm_up_decode`, from a step's metadata."""
+        runner, zeros = self.runner, np.zeros(len(attention.input_positions), np.int32)
+        lora = runner.lora_utils.extract_lora_metadata()
+        forward = jax.tree_util.Partial(self._forward, runner.state_leaves, lora, attention, shared_attention)
+        return forward, (runner.kv_caches, zeros, zeros)
+
+    def _forward(
+        self,
+        weights: Any,
+        lora: Any,
+        attention: Any,
+        shared_attention: Any,
+        carry: tuple,
+        tokens: jax.Array,
+        is_running: jax.Array,
+    ) -> tuple[tuple, jax.Array]:
+        """One step of the model. A row that has stopped repeats its last step, which writes the same KV."""
+        runner, (caches, num_taken, last_tokens) = self.runner, carry
+        num_taken, tokens = num_taken + is_running, jnp.where(is_running, tokens, last_tokens)
+        ahead = jnp.maximum(num_taken - 1, 0).reshape(runner.dp_size, -1)
+        padding = len(attention.seq_lens) // runner.dp_size - ahead.shape[1]
+        moved = {
+            "input_positions": attention.input_positions + ahead.ravel(),
+            "seq_lens": attention.seq_lens + jnp.pad(ahead, ((0, 0), (0, padding))).ravel(),
+        }
+        caches, hidden_states, _, _ = runner.model.step_fn_no_options(
+            weights,
+            caches,
+            tokens,
+            dataclasses.replace(attention, **moved),
+            None,  # The inputs' embeddings.
+            moved["input_positions"],
+            tuple(runner.layer_name_to_kvcache_index.items()),
+            lora,
+            None,  # The tensors of an earlier stage of a pipeline.
+            runner.is_first_rank,
+            runner.is_last_rank,
+            shared_attention_metadata=dataclasses.replace(shared_attention, **moved),
+        )
+        return (caches, num_taken, tokens), runner.compute_logits_fn(weights, hidden_states, None)
+
+    def _follow(self, pending: js.PendingStep) -> js.Result:
+        """Collects the step before this one, while the device is busy."""
+        previous, self._previous = self._previous, pending
+        if previous is not None:
+            self.pool.collect(previous)
+        return pending.result
+
+    def _slots(self) -> np.ndarray:
+        return np.int32([-1 if req_id is None else self.pool.slot_of(req_id) for req_id in self._takers])
+
+    def _wants_logprobs(self) -> bool:
+        return any(
+            self.runner.requests[r].sampling_params.num_logprobs is not None for r in self._takers if r
+        )
+
+    def _is_prefilled(self, req_id: str, scheduler_output: Any) -> bool:
+        request, scheduled = self.runner.requests[req_id], scheduler_output.num_scheduled_tokens
         return request.num_computed_tokens + scheduled[req_id] >= request.num_tokens
 
     def _unflatten(self, state: Any) -> tuple[jax.Array, np.ndarray, np.ndarray]:
@@ -189,15 +285,51 @@ class FailsRequests:
     """A mixin for vLLM's scheduler, which has no other way to hear that a row failed."""
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> dict[int, Any]:
-        failures = getattr(model_runner_output, "sampling_failures", {})
-        # This passes over requests that have ended. Under async scheduling, they have one more, inactive row.
-        failed = self.finish_requests(list(failures), RequestStatus.FINISHED_ERROR) if failures else []
+        failed = self._fail(_failures(model_runner_output))
         outputs = super().update_from_output(scheduler_output, model_runner_output)
-        for request in failed:
-            reason, cause = request.get_finished_reason(), failures[request.request_id]
+        failed += self._fail(getattr(model_runner_output, "failures_after_tokens", {}))
+        for request, cause in failed:
+            reason = request.get_finished_reason()
+            logger.error("Sampling failed for request %s: %s.", request.request_id, cause)
             output = EngineCoreOutput(request.request_id, [], finish_reason=reason, stop_reason=cause)
             outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(output)
         return outputs
+
+    def _fail(self, causes: dict[str, str]) -> list[tuple[Any, str]]:
+        # This passes over requests that have ended. Under async scheduling, they have one more, inactive row.
+        ended = self.finish_requests(list(causes), RequestStatus.FINISHED_ERROR) if causes else []
+        return [(request, causes[request.request_id]) for request in ended]
+
+
+def _check_continue_decode(runner: Any) -> None:
+    for name, is_on in {
+        # Its scheduler counts one token for a call that is under way, however many the call takes.
+        "async_scheduling": runner.scheduler_config.async_scheduling,
+        "speculative_config": runner.speculative_config,
+        "enable_return_routed_experts": runner.vllm_config.aux_output_config.enable_return_routed_experts,
+    }.items():
+        if is_on:
+            raise ValueError(f"PoolSampler cannot combine enable_continue_decode with {name}. Turn one off.")
+
+
+def _draw_draft(
+    state: js.State, slots: jax.Array, logits: jax.Array, earlier: Sequence[jax.Array]
+) -> jax.Array:
+    drafts = js.draft(state, logits, jnp.stack(earlier, axis=1) if earlier else None, slots)
+    return jnp.maximum(drafts, 0)  # The proposer needs an id even for a row that is padding or has ended.
+
+
+def _causes(req_ids: list[str | None], statuses: jax.Array) -> dict[str, str]:
+    rows = zip(req_ids, np.asarray(statuses).tolist(), strict=True)
+    return {req_id: js.Status(status).name for req_id, status in rows if req_id and status}
+
+
+def _failures(output: Any) -> dict[str, str]:
+    """The status of each request whose row failed: from `with_failures`, or else from `sample`'s tokens."""
+    if hasattr(output, "sampling_failures"):
+        return output.sampling_failures
+    rows = zip(output.req_ids, output.sampled_token_ids or (), strict=False)  # A step may sample nothing.
+    return {req_id: js.Status(-token).name for req_id, tokens in rows for token in tokens if token < -1}
 
 
 class _Deferred(AsyncModelRunnerOutput):
@@ -208,10 +340,10 @@ class _Deferred(AsyncModelRunnerOutput):
         return self._make_output()
 
 
-def _rows(state: Any) -> list[str | None]:
+def _rows(req_ids_dp: dict[int, list[str]], num_rows: int) -> list[str | None]:
     """The request in each row. Each data-parallel rank has its own padding, which is None."""
-    size = state.padded_num_reqs // len(state.req_ids_dp)
-    return [req_id for ids in state.req_ids_dp.values() for req_id in [*ids, *[None] * (size - len(ids))]]
+    size = num_rows // len(req_ids_dp)
+    return [req_id for ids in req_ids_dp.values() for req_id in [*ids, *[None] * (size - len(ids))]]
 
 
 def _grammar_mask(

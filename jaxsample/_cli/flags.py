@@ -1,20 +1,29 @@
 """The flags, and the requests that they add up to."""
 
 import argparse
+import dataclasses
 import functools
 import os
 import reprlib
 import sys
 from typing import Any, BinaryIO, NoReturn
 
+from jaxsample._core import saved_text
+from jaxsample._core.errors import ParameterError
+from jaxsample._core.one_line import one_line
 from jaxsample._params.beam import BeamSearchParams
 from jaxsample._params.config import SamplerConfig
-from jaxsample._params.errors import ParameterError
-from jaxsample._params.internal import parse_field, parse_fields
+from jaxsample._params.filter_order import FILTER_FIELDS
 from jaxsample._params.json_text import parse_json
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._params.spellings import RENAMED, without_fields
-from jaxsample._text.one_line import one_line
+from jaxsample._params.validated import (
+    parse_field,
+    parse_fields,
+)
+from jaxsample._requests.dialects import DialectName
+from jaxsample._requests.dialects.llama_cpp import LLAMA_CPP
+from jaxsample._requests.nested_settings import without_fields
+from jaxsample._requests.request_body import dialect_of
 from jaxsample.demo.loading import DEFAULT_MODEL
 
 _MAX_TOKENS = 256
@@ -31,24 +40,14 @@ _FIELD_FLAGS = (
     "stop",
     "logprobs",
 )
-# For each of the methods' numbers: its placeholder, and what it does.
+# `from_request` leaves these keys to a server.
+_PROMPT_KEYS = """
+    chat_template chat_template_kwargs continue_final_message documents instructions lora raw reasoning
+    reasoning_effort suffix system template think truncate_prompt_tokens
+""".split()  # noqa: SIM905
+# The methods' fields that are numbers, each with its line of help.
 _METHOD_FLAGS = {
-    "no_repeat_ngram_size": ("N", "never repeat N tokens in a row"),
-    "dry_multiplier": ("X", "DRY: penalise a token that extends a repeat, by this much at first"),
-    "dry_base": ("X", "DRY: the penalty's growth with each repeated token"),
-    "dry_allowed_length": ("N", "DRY: the shortest repeat that counts"),
-    "dry_penalty_last_n": ("N", "DRY: how many of the last tokens to search"),
-    "top_n_sigma": ("X", "keep logits within X standard deviations of the greatest"),
-    "dynatemp_range": ("X", "move the temperature by up to X, with the entropy"),
-    "dynatemp_exponent": ("X", "the power to which that entropy is raised"),
-    "typical_p": ("P", "keep the most typical tokens with this share of the mass"),
-    "epsilon_cutoff": ("P", "keep tokens at least this probable"),
-    "eta_cutoff": ("P", "the same, with a cutoff that falls as the entropy rises"),
-    "xtc_probability": ("P", "XTC: the chance of excluding the top choices at a step"),
-    "xtc_threshold": ("P", "XTC: the probability from which a token is a top choice"),
-    "mirostat": ("2", "hold the mean surprise steady, with Mirostat 2"),
-    "mirostat_tau": ("X", "mirostat: the surprise to aim for, in bits"),
-    "mirostat_eta": ("X", "mirostat: the rate of correction"),
+    spec.name: spec.metadata["help"] for spec in dataclasses.fields(SamplingParams) if spec.metadata["help"]
 }
 
 
@@ -69,6 +68,13 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--raw", action="store_true", help="continue the prompt, with no chat template")
     parser.add_argument("--json", action="store_true", help="print the whole result as JSON")
     parser.add_argument("--self-test", action="store_true", help="check the sampler on this machine")
+    parser.add_argument(
+        "--report",
+        nargs="?",
+        const="full",
+        choices=["full", "small"],
+        help="check it further, and time it beside other samplers, in under 10 minutes (full)",
+    )
 
     add = parser.add_argument_group("sampling").add_argument
     add("--temperature", "--temp", type=float, metavar="T", help="0 is greedy (1)")
@@ -86,11 +92,23 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--config", metavar="JSON", help="changes to the model's SamplerConfig, as JSON or @FILE")
 
     add = parser.add_argument_group("methods of transformers and llama.cpp").add_argument
-    for name, (metavar, effect) in _METHOD_FLAGS.items():
+    for name, effect in _METHOD_FLAGS.items():
         default = getattr(SamplingParams(), name)
-        keys = [name, *(key for key, field in RENAMED.items() if field == name)]
+        keys = [name, *(key for key, field in LLAMA_CPP.keys.renamed.items() if field == name)]
         spellings = (f"--{key.replace('_', '-')}" for key in keys)
-        add(*spellings, type=type(default), metavar=metavar, help=f"{effect} ({default:g})")
+        kind, metavar = (float, "X") if isinstance(default, float) else (int, "N")
+        add(
+            *spellings,
+            type=kind,
+            metavar=metavar,
+            help=effect + ("" if default is None else f" ({default:g})"),
+        )
+    add(
+        "--filter-order",
+        type=lambda text: text.replace(",", " ").split(),
+        metavar="A,B",
+        help=f"the filters to run first ({', '.join(FILTER_FIELDS)})",
+    )
     add(
         "--dry-sequence-breaker",
         dest="dry_sequence_breakers",
@@ -101,7 +119,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
     )
 
     add = parser.add_argument_group("other ways to decode").add_argument
-    add("--drafts", type=int, default=0, metavar="K", help="draft K tokens a step by prompt lookup")
+    add(
+        "--drafts", type=int, default=0, metavar="K", help="draft K tokens a step, by lookup or --draft-model"
+    )
+    add("--draft-model", metavar="NAME", help="a smaller model with the same tokenizer (4 drafts a step)")
     add("--beam-width", type=int, metavar="W", help="search with W beams instead of sampling")
 
     flags, unknown = parser.parse_known_args(argv)
@@ -116,17 +137,22 @@ def parse(argv: list[str]) -> argparse.Namespace:
         if len(argv) > 1:
             parser.error("--self-test takes no other arguments")
         return flags
+    if flags.report:
+        if any(word not in ("--report", flags.report, f"--report={flags.report}") for word in argv):
+            parser.error("--report takes no other arguments")
+        return flags
     if flags.prompt is None:
         parser.error('give a prompt, such as "Why is the sky blue?"')
 
     flags.params, flags.config = _document("params", flags.params), _document("config", flags.config)
     if flags.dry_sequence_breakers == ["none"]:
         flags.dry_sequence_breakers = []
-    names = (*_FIELD_FLAGS, *_METHOD_FLAGS, "dry_sequence_breakers", "beam_width")
+    names = (*_FIELD_FLAGS, *_METHOD_FLAGS, "filter_order", "dry_sequence_breakers", "beam_width")
     given = {name: value for name in names if (value := getattr(flags, name)) is not None}
+    flags.dialect = dialect_of(SamplingParams, flags.params)  # A flag may replace the key that tells it.
     flags.params = without_fields(flags.params, given) | given
-    if "beam_width" in flags.params and (flags.drafts or flags.model_defaults):
-        parser.error("a beam search takes neither --drafts nor --model-defaults")
+    if "beam_width" in flags.params and (flags.drafts or flags.draft_model or flags.model_defaults):
+        parser.error("a beam search takes none of --drafts, --draft-model and --model-defaults")
     if "version" in flags.params and "beam_width" in flags.params:
         parser.error('--params has a "version", so it holds stored sampling parameters, not a beam search')
     if "version" in flags.params and flags.model_defaults:
@@ -138,16 +164,28 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 
 def request(
-    fields: dict[str, Any], generation_config: dict[str, Any] | None = None
+    fields: dict[str, Any],
+    generation_config: dict[str, Any] | None = None,
+    dialect: DialectName | None = None,
 ) -> SamplingParams | BeamSearchParams:
     """The request that `params` describes: a search, stored parameters or the body of an API request."""
+    for key in _PROMPT_KEYS:
+        if fields.get(key):
+            rule = "would change the prompt, which --params cannot do. Remove it, or use --raw."
+            raise ParameterError(key, fields[key], rule)
+    if "beam_width" in fields:
+        if without_fields(fields, ["max_tokens"]) == fields:
+            fields = {"max_tokens": _MAX_TOKENS} | fields
+        return BeamSearchParams(**parse_fields(BeamSearchParams, fields))
     if "version" in fields:
         return SamplingParams.from_json(fields)
-    if without_fields(fields, ["max_tokens"]) == fields:
-        fields = {"max_tokens": _MAX_TOKENS} | fields
-    if "beam_width" in fields:
-        return BeamSearchParams(**parse_fields(BeamSearchParams, fields, strict=False))
-    return SamplingParams.from_request(fields, generation_config=generation_config)
+    defaults = {"max_tokens": _MAX_TOKENS} | (generation_config or {})
+    params = SamplingParams.from_request(fields, generation_config=defaults, dialect=dialect)
+    if params.extra_args:
+        raise ParameterError(
+            "extra_args", params.extra_args, "is for an engine, and none reads it. Remove it."
+        )
+    return params
 
 
 def config_changes(fields: dict[str, Any]) -> dict[str, Any]:
@@ -162,7 +200,7 @@ def prompt_text(prompt: str) -> str:
     if sys.stdin is None:
         raise ParameterError("prompt", "-", "needs standard input, which is closed. Give the text itself.")
     try:
-        return _bounded("prompt", sys.stdin.buffer).decode("utf-8-sig")
+        return saved_text.decode(_bounded("prompt", sys.stdin.buffer))
     except OSError as error:
         raise ParameterError("prompt", "-", f"cannot be read: {error.strerror}. Check the input.") from None
     except UnicodeDecodeError:

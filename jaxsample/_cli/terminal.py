@@ -3,8 +3,8 @@
 import sys
 from collections.abc import Sequence
 
-from jaxsample._text.logprobs import Logprob, Position
-from jaxsample._text.outputs import CompletionOutput, RequestOutput
+from jaxsample._streams.logprobs import Logprob, Position
+from jaxsample._streams.outputs import CompletionOutput, RequestOutput
 
 _CONTROLS = {code: repr(chr(code))[1:-1] for code in (*range(0x20), *range(0x7F, 0xA0))}
 _CONTROLS_BUT_LAYOUT = {code: shown for code, shown in _CONTROLS.items() if chr(code) not in "\n\t"}

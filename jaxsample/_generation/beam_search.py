@@ -8,23 +8,25 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsample._draw.masks import pack_ids
-from jaxsample._draw.status import Status
+from jaxsample._core.errors import ParameterError
+from jaxsample._core.masks import pack_ids
+from jaxsample._core.result import Stats
+from jaxsample._core.status import Status
 from jaxsample._generation.beam_step import Extensions, beam_step, repeat_row
+from jaxsample._generation.calling import check_cache
 from jaxsample._generation.decode import final_length
 from jaxsample._generation.inputs import Prompt, Prompts, open_stream, read_config, read_count, read_prompts
 from jaxsample._generation.model import Model
 from jaxsample._generation.prefill import DEFAULT_CHUNK, MAX_CHUNK, cache_length, prefill
+from jaxsample._grammar import Grammar, next_token_masks
 from jaxsample._params.admission import resolve
 from jaxsample._params.beam import BeamSearchParams
 from jaxsample._params.config import SamplerConfig
-from jaxsample._params.errors import ParameterError
-from jaxsample._params.internal import field_names
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._text.grammar import Grammar, next_token_masks
-from jaxsample._text.outputs import CompletionOutput, RequestOutput
-from jaxsample._text.stream import RequestStream
-from jaxsample._text.tokenizer import backend_of
+from jaxsample._params.validated import field_names
+from jaxsample._streams.outputs import CompletionOutput, RequestOutput
+from jaxsample._streams.stream import RequestStream
+from jaxsample._tokenizer.tokenizer import backend_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +78,7 @@ def beam_search(
     for prompt, stream in zip(inputs, streams, strict=True):
         beams = _search(model, prompt, stream, params, config, prefill_chunk)
         outputs = [
-            _output(index, beam, open_stream(model, prompt, request, config, 0))
+            _output(index, beam, open_stream(model, prompt, request, config, 0), config)
             for index, beam in enumerate(beams)
         ]
         results.append(dataclasses.replace(stream.result(), outputs=outputs, finished=True))
@@ -90,6 +92,12 @@ def _as_request(params: BeamSearchParams, config: SamplerConfig) -> SamplingPara
         raise ParameterError("params", params, rule)
     if params.watermarking:
         raise ParameterError("watermarking", True, "cannot mark a search, which draws nothing. Leave it out.")
+    if config.logprobs_mode.endswith("logits"):
+        rule = (
+            "asks for logits, but a search adds up logprobs. "
+            'Pass config=model.sampler_config.clone(logprobs_mode="raw_logprobs").'
+        )
+        raise ParameterError("logprobs_mode", config.logprobs_mode, rule)
     if params.beam_width > config.max_n:
         rule = f"is over the limit of {config.max_n}. Ask for fewer, or raise the config's max_n."
         raise ParameterError("beam_width", params.beam_width, rule)
@@ -110,8 +118,9 @@ def _search(
     prefill_chunk: int,
 ) -> list[_Beam]:
     width, longest = params.beam_width, final_length(stream, len(prompt.ids), config)
-    cache = prefill(model, prompt.ids, stream, config, cache_length(longest, config), prefill_chunk)
-    cache = repeat_row(cache, width)
+    length = cache_length(longest, config)
+    check_cache(model, 1, length)
+    cache = repeat_row(prefill(model, prompt.ids, stream, config, length, prefill_chunk), width)
     allowed = _allowed_mask(params, config)
     count = len(set(params.allowed_token_ids or ())) or min(2 * width, config.vocab_size)
     end_ids = np.array(() if params.ignore_eos else config.eos_token_ids, np.int32)
@@ -139,6 +148,7 @@ def _search(
             count=count,
             vocab_size=config.vocab_size,
             vocab_axis=config.vocab_axis,
+            implementation=config.implementation,
         )
         latest, ended, status = jax.device_get(results)
         if status.any():
@@ -166,13 +176,28 @@ def _failed(beams: list[_Beam], status: Status) -> list[_Beam]:
     return [dataclasses.replace(b, error=(b.grammar and b.grammar.error) or status.name) for b in beams]
 
 
-def _output(index: int, beam: _Beam, stream: RequestStream) -> CompletionOutput:
-    stream.push(beam.tokens)
+def _greedy_stats(tokens: tuple[int, ...], config: SamplerConfig) -> Stats:
+    """A search draws nothing, so each token is certain, as a greedy one is."""
+    ids: Any = np.array(tokens, np.int32)
+    zeros: Any = np.zeros(len(ids), np.float32)
+    record = () if config.max_kept is None else (ids[:, None], zeros)
+    return Stats(zeros, zeros, np.ones_like(ids), *record)
+
+
+def _output(index: int, beam: _Beam, stream: RequestStream, config: SamplerConfig) -> CompletionOutput:
+    stream.push(beam.tokens, stats=_greedy_stats(beam.tokens, config) if config.stats else None)
     if beam.error:
         stream.fail(beam.error)
     output = dataclasses.replace(stream.result().outputs[0], index=index, cumulative_logprob=beam.total)
     if output.finish_reason == "stop":
         output.stop_reason = beam.tokens[-1]
         if not stream.params.include_stop_str_in_output:
-            output.token_ids.pop()
+            _drop_last_token(output)
     return output
+
+
+def _drop_last_token(output: CompletionOutput) -> None:
+    output.token_ids.pop()
+    for record in filter(None, (output.stats, output.sampling_mask)):
+        for column in filter(None, vars(record).values()):
+            column.pop()

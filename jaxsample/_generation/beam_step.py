@@ -8,18 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxsample._draw import implementations
-from jaxsample._draw.branching import take
-from jaxsample._draw.edits import EditedLogits
-from jaxsample._draw.filters import Filters
-from jaxsample._draw.mesh import AxisNames, Operands, run_sharded
-from jaxsample._draw.result import logprobs_of
-from jaxsample._draw.seam import DrawInputs, DrawOutputs, Randomness, RankingQuery
-from jaxsample._draw.shard import Shard
-from jaxsample._draw.status import Status, fail
-from jaxsample._draw.xla.row import top_k
+from jaxsample._core.branching import take
+from jaxsample._core.pytrees import jit_by_class
+from jaxsample._core.status import Status, fail
+from jaxsample._generation.calling import call_model
 from jaxsample._generation.model import Cache, Model
-from jaxsample._pytrees import jit_by_class
+from jaxsample._kernels import queries
+from jaxsample._kernels.cuts import Filters
+from jaxsample._kernels.edits import EditedLogits
+from jaxsample._kernels.interface import Ranking, RankingQuery, logprobs_of
+from jaxsample._kernels.xla.selection import top_k
+from jaxsample._params.config import Implementation
+from jaxsample._sampler.mesh import AxisNames, Operands, run_sharded
 from jaxsample._sampler.prompt_scores import check_width
 
 
@@ -36,7 +36,7 @@ def repeat_row(cache: Cache, width: int) -> Cache:
     return jax.tree.map(lambda leaf: jnp.repeat(leaf, width, axis=0), cache)
 
 
-@jit_by_class(donate_argnums=[1], static_argnames=["count", "vocab_size", "vocab_axis"])
+@jit_by_class(donate_argnums=[1], static_argnames=["count", "vocab_size", "vocab_axis", "implementation"])
 def beam_step(
     model: Model,
     cache: Cache,
@@ -49,6 +49,7 @@ def beam_step(
     count: int,
     vocab_size: int,
     vocab_axis: AxisNames,
+    implementation: Implementation | None,
 ) -> tuple[Cache, Extensions, Extensions, jax.Array]:
     """Extends `W` beams by a token, keeps the best `W`, and reorders the cache to match.
 
@@ -63,35 +64,37 @@ def beam_step(
         count: How many of its likeliest allowed tokens each beam offers.
         vocab_size: The config's.
         vocab_axis: The config's.
+        implementation: The config's.
 
     Returns:
         The cache; the best `W` that go on and the best `W` that finish, best first; each beam's status.
     """
     is_live = beams.total > -jnp.inf
-    logits, cache = model(cache, beams.token[:, None], jnp.where(is_live, position, -1)[:, None])
+    logits, cache = call_model(model, cache, beams.token[:, None], jnp.where(is_live, position, -1)[:, None])
     logits = logits[:, 0]
     check_width(logits, vocab_size, vocab_axis)
 
-    def offer(part: Operands, shard: Shard) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def offer(part: Operands) -> tuple[jax.Array, jax.Array, jax.Array]:
         rows = jnp.zeros(len(part.logits), jnp.int32)
-        filters = Filters.of(vocab_size, jnp.full(len(rows), part.shared, jnp.float32))
+        temperature = Filters.of(jnp.full(len(rows), part.shared, jnp.float32)).temperature
 
-        def rank(mask: jax.Array | None, count: int, normalize: bool) -> DrawOutputs:
+        def rank(mask: jax.Array | None, count: int, normalize: bool) -> tuple[Ranking, jax.Array]:
             query = RankingQuery(rows + count, None, count, processed=True, normalize=normalize)
-            inputs = DrawInputs(
-                EditedLogits(part.logits, mask), rows, filters, Randomness(), vocab_size, ranking=query
-            )
-            return implementations.draw(inputs, shard, None)
+            logits = EditedLogits(part.logits, mask)
+            return queries.ranking(logits, rows, query, vocab_size, implementation, temperature=temperature)
 
         # The allowed tokens are scored without renormalising.
-        whole, allowed = rank(None, 0, normalize=True), rank(part.per_row, count, normalize=False)
-        assert whole.ranking is not None and allowed.ranking is not None
-        ranking = dataclasses.replace(whole.ranking, logits=allowed.ranking.logits[:, 1:])
-        values = logprobs_of(ranking, True, filters.temperature).values
-        return allowed.ranking.ids[:, 1:], values, whole.status == Status.INVALID_LOGITS.value
+        (whole, status), (allowed, _) = (
+            rank(None, 0, normalize=True),
+            rank(part.per_row, count, normalize=False),
+        )
+        values = logprobs_of(
+            dataclasses.replace(whole, logits=allowed.logits[:, 1:]), True, temperature
+        ).values
+        return allowed.ids[:, 1:], values, status == Status.INVALID_LOGITS.value
 
     operands = Operands(logits, per_row=masks, shared=temperature)
-    ids, values, is_invalid = run_sharded(offer, operands, vocab_size=vocab_size, vocab_axis=vocab_axis)
+    ids, values, is_invalid = run_sharded(offer, operands, vocab_axis=vocab_axis)
     totals = jnp.where((is_live & ~is_invalid)[:, None], beams.total[:, None] + values, -jnp.inf)
     ends = (ids[..., None] == end_ids[None, None]).any(-1)
 

@@ -1,34 +1,23 @@
-"""The model's side of the decode loop: its cache, and the tokens that it reads next."""
+"""The model's side of the decode loop: the tokens that it reads next, and their drafts."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 
+from jaxsample._core.tokens import PAD
+from jaxsample._generation.cached import CachedModel, read_next
+from jaxsample._generation.drafter import model_drafts
 from jaxsample._generation.lookup import PromptLookup
 from jaxsample._generation.model import Cache, Model
 from jaxsample._generation.prefill import padded
 from jaxsample._params.config import SamplerConfig
 from jaxsample._pool.output import StartedOutput
+from jaxsample._pool.pending import PendingStep
 from jaxsample._pool.pool import RequestPool
-from jaxsample._pytrees import jit_by_class
-from jaxsample._text.outputs import RequestOutput
-from jaxsample._text.stream import RequestStream
-from jaxsample._tokens import PAD
-
-
-# The model and the sampler compile apart, so that a change of either's shapes spares the other.
-@jit_by_class(donate_argnums=[1])
-def _forward(model: Model, cache: Cache, tokens: Any, positions: Any) -> tuple[jax.Array, Cache]:
-    logits, cache = model(cache, tokens, positions)
-    return logits[:, 0] if tokens.shape[1] == 1 else logits, cache
-
-
-@jit_by_class(donate_argnums=[0])
-def _insert(cache: Cache, row: Cache, slot: np.int32) -> Cache:
-    return jax.tree.map(lambda rows, one: jax.lax.dynamic_update_slice_in_dim(rows, one, slot, 0), cache, row)
+from jaxsample._streams.outputs import RequestOutput
+from jaxsample._streams.stream import RequestStream
 
 
 @dataclasses.dataclass
@@ -41,22 +30,23 @@ class _Sequence:
     last_position: int
     lookup: PromptLookup | None
 
-    def draft(self, count: int) -> list[int]:
-        return self.lookup.draft(min(count, self.last_position - self.position - 1)) if self.lookup else []
-
     def advance(self, tokens: list[int]) -> None:
-        self.token, self.position = tokens[-1], self.position + len(tokens)
+        if tokens:
+            self.token, self.position = tokens[-1], self.position + len(tokens)
         if self.lookup:
             self.lookup.extend(tokens)
 
 
 class Decoder:
-    """Runs a model for a pool. Row `i` of the cache belongs to slot `i`."""
+    """Runs a model for a pool. `models` are that model and then, if there is one, its drafter."""
 
-    def __init__(self, model: Model, pool: RequestPool, *, length: int, num_drafts: int) -> None:
-        self._model, self._pool = model, pool
-        self._length, self._num_drafts = length, num_drafts
-        self._cache = model.init_cache(len(pool.active), length)
+    def __init__(
+        self, models: Sequence[Model], pool: RequestPool, *, length: int, num_drafts: int, num_steps: int
+    ) -> None:
+        self._pool, self._length, self._num_drafts, self._num_steps = pool, length, num_drafts, num_steps
+        rows = len(pool.active)
+        self._models = [CachedModel(model, rows, length, reads_drafts=num_drafts > 0) for model in models]
+        self._target, self._drafter = self._models[0], self._models[1] if len(models) > 1 else None
         self._sequences: dict[int, _Sequence] = {}
 
     @property
@@ -64,34 +54,70 @@ class Decoder:
         """The outputs that hold a slot."""
         return [self._sequences[slot].started for slot in np.flatnonzero(self._pool.active).tolist()]
 
-    def fill(self, prefill: Callable[[StartedOutput], Cache]) -> None:
-        """Starts the waiting outputs. `prefill` gives a one-row cache of all their tokens but the last."""
+    def fill(self, prefill: Callable[[StartedOutput], Sequence[Cache]]) -> None:
+        """Starts the waiting outputs. `prefill` gives each model's cache of all their tokens but the last."""
         for started in self._pool.fill():
             assert started.slot is not None
             ids = started.token_ids
-            self._cache = _insert(self._cache, prefill(started), np.int32(started.slot))
+            for model, row in zip(self._models, prefill(started), strict=True):
+                model.insert(row, started.slot)
             last_position = min(len(ids) + (started.params.max_tokens or 0), self._length) - 1
-            lookup = PromptLookup(ids) if self._num_drafts else None
+            lookup = PromptLookup(ids) if self._num_drafts and not self._drafter else None
             self._sequences[started.slot] = _Sequence(started, ids[-1], len(ids) - 1, last_position, lookup)
 
     def step(self) -> list[RequestOutput]:
         """Decodes once, and returns what there is to send."""
         active = self._pool.active
-        sequences = {slot: sequence for slot, sequence in self._sequences.items() if active[slot]}
-        drafts = [sequences[slot].draft(self._num_drafts) if on else [] for slot, on in enumerate(active)]
-        width = self._num_drafts if any(drafts) else 0
-        tokens, positions = np.full((2, len(active), 1 + width), PAD, np.int32)
-        for slot, sequence in sequences.items():
-            read = [sequence.token, *drafts[slot]]
-            tokens[slot, : len(read)] = read
-            positions[slot, : len(read)] = range(sequence.position, sequence.position + len(read))
-        logits, self._cache = _forward(self._model, self._cache, tokens.clip(0), positions)
-        pending = self._pool.step(logits, drafts=padded(drafts, width) if width else None)
-        results = self._pool.collect(pending)
-        drawn = np.asarray(pending.tokens).reshape(len(active), -1).tolist()
-        for slot, sequence in sequences.items():
-            sequence.advance([token for token in drawn[slot] if token != PAD])
+        self._sequences = {slot: sequence for slot, sequence in self._sequences.items() if active[slot]}
+        latest, positions = np.full((2, len(active)), PAD, np.int32)
+        for slot, sequence in self._sequences.items():
+            latest[slot], positions[slot] = sequence.token, sequence.position
+        if self._num_steps == 1:
+            return self._verify(latest, positions, self._drafts(latest, positions))
+        forward, carry = jax.tree_util.Partial(read_next, self._target.model), (self._target.cache, positions)
+        pending, (self._target.cache, _) = self._pool.decode(forward, carry, latest.clip(0), self._num_steps)
+        return self._collect(pending)[0]
+
+    def _drafts(self, latest: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """int32 `[B, num_drafts]`, or `[B, 0]` if no row has any."""
+        width, counts = self._num_drafts, np.zeros_like(latest)
+        # JAX would shift a slice that overhangs the cache, so no row drafts while one is near its end.
+        if not width or positions.max() + width >= self._length:
+            return np.zeros((len(latest), 0), np.int32)
+        for slot, sequence in self._sequences.items():
+            counts[slot] = min(width, sequence.last_position - sequence.position - 1)
+        if self._drafter:
+            drafts = model_drafts(self._drafter, self._pool.state, latest, positions, counts, width)
+        else:
+            found = {
+                slot: own.lookup.draft(counts[slot]) for slot, own in self._sequences.items() if own.lookup
+            }
+            drafts = padded([found.get(slot, []) for slot in range(len(latest))], width)
+        return drafts if (drafts != PAD).any() else drafts[:, :0]
+
+    def _verify(self, latest: np.ndarray, first: np.ndarray, drafts: np.ndarray) -> list[RequestOutput]:
+        """Reads the latest tokens, which stand at `first`, and any drafts. The caches keep those accepted."""
+        tokens, has_drafts = np.column_stack([latest, drafts]), drafts.shape[1] > 0
+        places = np.arange(tokens.shape[1], dtype=np.int32)
+        positions = np.where(tokens == PAD, PAD, first[:, None] + places)
+        saved = self._target.save() if has_drafts else {}
+        logits = self._target.read(tokens, positions)
+        results, counts = self._collect(self._pool.step(logits, drafts=drafts if has_drafts else None))
+        accepted = np.where(places < counts[:, None], positions, PAD)
+        if saved and (accepted != positions).any():
+            self._target.restore(saved)
+            self._target.read(tokens, accepted)
+        if self._drafter:
+            self._drafter.read(tokens, accepted)
         return results
+
+    def _collect(self, pending: PendingStep) -> tuple[list[RequestOutput], np.ndarray]:
+        """What there is to send, and how many tokens each row has moved on by."""
+        results = self._pool.collect(pending)
+        drawn = np.asarray(pending.tokens).reshape(len(pending.tokens), -1)
+        for slot, sequence in self._sequences.items():
+            sequence.advance([token for token in drawn[slot].tolist() if token != PAD])
+        return results, (drawn != PAD).sum(1)
 
 
 def final_length(stream: RequestStream, prompt_length: int, config: SamplerConfig) -> int:

@@ -5,19 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxsample._core.errors import ParameterError
+from jaxsample._core.tokens import token_array
 from jaxsample._generation.model import Model
 from jaxsample._params.config import SamplerConfig
-from jaxsample._params.errors import ParameterError
 from jaxsample._params.fields import plain
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._text.stream import RequestStream
-from jaxsample._text.tokenizer import AnyTokenizer, backend_of, encode
-from jaxsample._tokens import token_array
+from jaxsample._streams.stream import RequestStream
+from jaxsample._tokenizer.tokenizer import backend_of, encode
 
 Prompts = str | Sequence[int] | Iterable[str | Sequence[int]]
-
-_COUNTED_AT_ONCE = 2**15  # Characters of a long text.
-_TOKENS_FROM_A_CUT = 64  # More than cutting a text in two adds to its count of tokens.
 
 
 class Prompt(NamedTuple):
@@ -55,28 +52,6 @@ def read_prompts(model: Model, prompts: Prompts) -> list[Prompt]:
     return [_read_prompt(model, prompt) for prompt in listed]
 
 
-def encode_prompt(
-    tokenizer: AnyTokenizer, text: str, config: SamplerConfig, add_special_tokens: bool | None = None
-) -> list[int]:
-    """The ids of a prompt, as `Tokenizer.encode` gives them.
-
-    Tokenizing takes hundreds of bytes for each character. So a long text is first counted piece by piece, and
-    refused as soon as it is sure not to fit.
-    """
-    backend = backend_of(tokenizer)
-    at_least = 0
-    for end in range(_COUNTED_AT_ONCE, len(text), _COUNTED_AT_ONCE):
-        piece = encode(backend, text[end - _COUNTED_AT_ONCE : end], add_special_tokens=False)
-        at_least += len(piece) - _TOKENS_FROM_A_CUT
-        if at_least > config.max_model_len:
-            rule = (
-                f"has {len(text)} characters, which make more tokens than "
-                f"max_model_len={config.max_model_len}. Shorten the prompt, or raise that."
-            )
-            raise ParameterError("prompt_ids", ..., rule)
-    return encode(backend, text, add_special_tokens)
-
-
 def read_count(name: str, value: object, lowest: int, highest: int) -> int:
     """An integer argument, refused by `name` if it is out of range."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or not lowest <= value <= highest:
@@ -103,8 +78,12 @@ def _read_prompt(model: Model, prompt: object) -> Prompt:
             raise ParameterError(
                 "prompts", prompt, "is text, but the model has no tokenizer. Pass token ids."
             )
-        return Prompt(prompt, encode_prompt(model.tokenizer, prompt, model.sampler_config))
+        longest = model.sampler_config.max_model_len
+        return Prompt(prompt, encode(backend_of(model.tokenizer), prompt, max_model_len=longest))
     if not isinstance(prompt, list | tuple | range) or not all(type(plain(i)) is int for i in prompt):
-        rule = "is neither text nor a list of token ids. For a chat, use tokenizer.apply_chat_template."
+        rule = (
+            "is neither text nor a list of token ids. "
+            "For a chat, use tokenizer.apply_chat_template(messages, tokenize=True)."
+        )
         raise ParameterError("prompts", prompt, rule)
     return Prompt(None, token_array("prompt_ids", prompt).tolist())

@@ -5,14 +5,17 @@ from typing import Any, Protocol
 import jax
 
 from jaxsample._params.config import SamplerConfig
-from jaxsample._text.tokenizer import Tokenizer
+from jaxsample._tokenizer.tokenizer import Tokenizer
 
 Cache = Any
 """A model's memory of earlier tokens: a pytree whose every leaf has the row as axis 0."""
 
 
 class Model(Protocol):
-    """A language model with a cache. It is passed to `jax.jit` as an argument, so it must be a pytree."""
+    """A language model with a cache. It is passed to `jax.jit` as an argument, so it must be a pytree.
+
+    All that it remembers is in the cache. A call must not change the model itself.
+    """
 
     @property
     def sampler_config(self) -> SamplerConfig:
@@ -23,7 +26,7 @@ class Model(Protocol):
         """The model's tokenizer. Without one, prompts and outputs are ids only."""
 
     def init_cache(self, rows: int, length: int) -> Cache:
-        """An empty cache for `rows` sequences of up to `length` tokens."""
+        """An empty cache for `rows` sequences of up to `length` tokens. Each leaf has the row as axis 0."""
 
     def __call__(self, cache: Cache, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, Cache]:
         """Writes tokens to the cache and scores the token after each.
@@ -39,5 +42,5 @@ class Model(Protocol):
                 was; its token may be any integer, and its logits are not read.
 
         Returns:
-            Logits `[B, T, V]`, and the updated cache.
+            Logits `[B, T, V]`, and the updated cache, in the shapes and dtypes that it had.
         """

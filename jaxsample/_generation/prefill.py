@@ -1,18 +1,22 @@
-"""Reading a prompt into a cache of one row, chunk by chunk, and scoring it on the way."""
+"""Reading prompts into a cache, chunk by chunk, and scoring one on the way."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxsample._draw.status import Status
+from jaxsample._core.loops import max_over_devices, repeat
+from jaxsample._core.pytrees import jit_by_class
+from jaxsample._core.status import Status
+from jaxsample._core.tokens import PAD, round_up_to_power_of_two
+from jaxsample._generation.calling import call_model, new_cache, traced_call
 from jaxsample._generation.model import Cache, Model
 from jaxsample._params.config import SamplerConfig
-from jaxsample._pytrees import jit_by_class
 from jaxsample._sampler.prompt_scores import score_prompt
-from jaxsample._text.stream import RequestStream, lacks_prompt_scores
-from jaxsample._tokens import PAD, round_up_to_power_of_two
+from jaxsample._streams.stream import RequestStream, lacks_prompt_scores
 
 DEFAULT_CHUNK = 256
 MAX_CHUNK = 2**20
@@ -27,6 +31,56 @@ def cache_length(longest: int, config: SamplerConfig) -> int:
     return min(max(round_up_to_power_of_two(longest), _SHORTEST_CACHE), config.max_model_len)
 
 
+def prefill_rows(
+    call: Callable[[Cache, jax.Array, jax.Array], tuple[jax.Array, Cache]],
+    cache: Cache,
+    ids: jax.Array,
+    start: jax.Array | None,
+    end: jax.Array,
+    width: int,
+    length: int,
+) -> Cache:
+    """Reads a part of each row under `jit`. The logits are not used, so XLA never computes them.
+
+    A model may write each chunk as one slice. So no chunk overhangs the cache, where JAX would shift it, and
+    all rows end together, so that no chunk of mere padding follows a row's tokens.
+
+    Args:
+        call: The model's call.
+        cache: It holds each row's tokens before its `start`.
+        ids: int32 `[B, capacity]`.
+        start: int32 `[B]`: the first position to read. None stands for 0.
+        end: int32 `[B]`: the position after the last, which is under the capacity and under `length`.
+        width: How many tokens the model reads at a time.
+        length: The cache's.
+    """
+
+    def read(cache: Cache, start: jax.Array, end: jax.Array, width: int) -> Cache:
+        num_chunks = _chunks_in(end - start, width)
+
+        def read_chunk(state: tuple[jax.Array, Cache]) -> tuple[jax.Array, Cache]:
+            left, cache = state
+            first = start + (num_chunks - left) * width
+            places = first[:, None] + jnp.arange(width, dtype=jnp.int32)[None]
+            positions = jnp.where((places >= start[:, None]) & (places < end[:, None]), places, PAD)
+            return left - 1, call(cache, jnp.take_along_axis(ids, places, axis=1, mode="clip"), positions)[1]
+
+        most = max_over_devices(num_chunks.max(initial=0))
+        return repeat(lambda state: state[0] > 0, read_chunk, (most, cache))[1]
+
+    may_overhang = start is not None or _chunks_in(min(ids.shape[1], length) - 1, width) * width > length
+    start = jnp.zeros_like(end) if start is None else start
+    if may_overhang and width > 1:  # Such a row first reads single tokens, until whole chunks are left.
+        overhangs = (end > start) & (start + _chunks_in(end - start, width) * width > length)
+        middle = start + jnp.where(overhangs, (end - start) % width, 0)
+        cache, start = read(cache, start, middle, 1), middle
+    return read(cache, start, end, width)
+
+
+def _chunks_in(count: Any, width: int) -> Any:
+    return (count + width - 1) // width
+
+
 def prefill(
     model: Model, ids: Sequence[int], stream: RequestStream, config: SamplerConfig, length: int, chunk: int
 ) -> Cache:
@@ -36,20 +90,23 @@ def prefill(
     chunk on, and `BadPrompt` is raised.
     """
     params, count = stream.params, len(ids) - 1
-    width = min(chunk, max(round_up_to_power_of_two(count), _SHORTEST_CHUNK))
+    width = min(chunk, max(round_up_to_power_of_two(count), _SHORTEST_CHUNK), length)
     start = params.prompt_logprob_start or 0
-    cache = model.init_cache(1, length)
-    for offset in range(0, count, width):
+    is_scored = lacks_prompt_scores(stream) and count > start
+    unscored = start // width * width if is_scored else count
+    cache = new_cache(model, 1, length)
+    if unscored:
+        cache = _read_unscored(
+            model, cache, padded([ids[:count]], length), np.array([unscored], np.int32), width=width
+        )
+    for offset in range(unscored, count, width):
         end = min(offset + width, count)
-        tokens, positions = padded([ids[offset:end]], width), padded([range(offset, end)], width)
-        is_scored = lacks_prompt_scores(stream) and end > start
-        logits, cache = _read(model, cache, tokens.clip(0), positions, keep_logits=is_scored)
-        if logits is not None:
-            first = max(start, offset)
-            rows = (params.prompt_logprob_token_ids or [])[first - start : end - start]
-            _score(
-                logits, slice(first - offset, end - offset), ids[first + 1 : end + 1], rows, stream, config
-            )
+        fitting = min(width, length - offset)  # JAX would shift a slice that overhangs the cache.
+        tokens, positions = padded([ids[offset:end]], fitting), padded([range(offset, end)], fitting)
+        logits, cache = _read_scored(model, cache, tokens.clip(0), positions)
+        first = max(start, offset)
+        rows = (params.prompt_logprob_token_ids or [])[first - start : end - start]
+        _score(logits, slice(first - offset, end - offset), ids[first + 1 : end + 1], rows, stream, config)
     return cache
 
 
@@ -62,13 +119,16 @@ def padded(rows: Sequence[Sequence[int]], width: int) -> np.ndarray:
     return np.array([[*row, *[PAD] * (width - len(row))] for row in rows], np.int32)
 
 
-@jit_by_class(donate_argnums=[1], static_argnames=["keep_logits"])
-def _read(
-    model: Model, cache: Cache, tokens: Any, positions: Any, *, keep_logits: bool
-) -> tuple[jax.Array | None, Cache]:
-    """Logits that are not kept are never computed."""
-    logits, cache = model(cache, tokens, positions)
-    return logits[0] if keep_logits else None, cache
+@jit_by_class(donate_argnums=[1], static_argnames=["width"])
+def _read_unscored(model: Model, cache: Cache, ids: Any, end: Any, *, width: int) -> Cache:
+    call = functools.partial(traced_call, model)
+    return prefill_rows(call, cache, ids.clip(0), None, end, width, length=ids.shape[1])
+
+
+@jit_by_class(donate_argnums=[1])
+def _read_scored(model: Model, cache: Cache, tokens: Any, positions: Any) -> tuple[jax.Array, Cache]:
+    logits, cache = call_model(model, cache, tokens, positions)
+    return logits[0], cache
 
 
 def _score(

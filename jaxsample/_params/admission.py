@@ -5,13 +5,19 @@ import math
 from collections.abc import Collection
 from typing import Any
 
+from jaxsample._core.errors import ParameterError, quote
 from jaxsample._params.breakers import Breakers, dry_breakers
 from jaxsample._params.config import SamplerConfig, check_config, check_ids
-from jaxsample._params.errors import ParameterError, quote, warn
-from jaxsample._params.frozen import FrozenList
-from jaxsample._params.sampling import SamplingParams
+from jaxsample._params.frozen import FrozenDict, FrozenList
+from jaxsample._params.sampling import SamplingParams, scores_prompt
 from jaxsample._params.structured import read_constraint
-from jaxsample._params.words import TextEncoder, bad_words_token_ids, warn_of_skipped_stops
+from jaxsample._params.validated import (
+    parse_field,
+    refusal,
+    unchecked_clone,
+)
+from jaxsample._params.words import TextEncoder, bad_words_token_ids, check_sizes, text_biases
+from jaxsample._requests.nested_settings import check_extra_args
 
 _ID_LISTS = (
     "stop_token_ids",
@@ -37,19 +43,24 @@ class Request:
 
     Attributes:
         params: The completed parameters. `watermarking` is a bool, `stop_token_ids` has the extra EOS
-            ids, `bad_words_token_ids` has the tokenized `bad_words`, `prompt_logprob_token_ids` is
-            rectangular, and `max_tokens` is a number if the prompt's length was given.
+            ids, `bad_words_token_ids` has the tokenized `bad_words`, `logit_bias` has all the biases and
+            bans, `prompt_logprob_token_ids` is rectangular, and `max_tokens` is a number if the prompt's
+            length was given.
         config: The config that it was checked against.
         eos_token_id: The id that ends the output with no `stop_reason`. None under `ignore_eos`.
         all_stop_token_ids: The ids that `min_tokens` holds back, the EOS ids even under `ignore_eos`.
+        end_token_ids: The ids that end the output, or that would if the request were no replay.
         dry_breakers: DRY's sequence breakers, as ids. None if DRY is off.
+        sets_max_tokens: Whether the request itself gave `max_tokens`, and did not leave it at its default.
     """
 
     params: SamplingParams
     config: SamplerConfig
     eos_token_id: int | None
     all_stop_token_ids: frozenset[int]
+    end_token_ids: frozenset[int]
     dry_breakers: Breakers | None = None
+    sets_max_tokens: bool = True
 
 
 def resolve(
@@ -66,8 +77,7 @@ def resolve(
         config: The model's and the server's settings.
         prompt_length: If given, the checks that need it are made too.
         tokenizer: For `bad_words`, anything with `encode(text, add_special_tokens=False)`. DRY's string
-            breakers need a `tokenizers.Tokenizer`, bare or wrapped, which also reveals a `stop` that can
-            never match.
+            breakers need a `tokenizers.Tokenizer`, bare or wrapped.
     """
     if not isinstance(params, SamplingParams):
         raise ParameterError("params", params, "is not a SamplingParams. For a dict, use its from_request.")
@@ -76,17 +86,20 @@ def resolve(
         return _resolve(params, config, prompt_length, tokenizer)
     except ParameterError as error:
         if error.parameter in params._request_keys:
-            raise params._refusal(error.parameter, getattr(params, error.parameter), error.rule) from None
+            raise refusal(params, error.parameter, error.rule) from None
         raise
 
 
 def _resolve(
     params: SamplingParams, config: SamplerConfig, prompt_length: int | None, tokenizer: TextEncoder | None
 ) -> Request:
+    check_sizes(params)
+    check_extra_args(params)
     _check_against_config(params, config)
     room = None if prompt_length is None else _room(params, config, prompt_length)
     _check_prompt_positions(params, config, prompt_length)
 
+    end_ids = frozenset((*params.stop_token_ids, *(() if params.ignore_eos else config.eos_token_ids)))
     changes: dict[str, Any] = {"watermarking": _is_watermarked(params, config)}
     if params.max_tokens is None:
         changes["max_tokens"] = room
@@ -103,13 +116,15 @@ def _resolve(
             )
     if params.bad_words:
         changes["bad_words_token_ids"] = bad_words_token_ids(params, tokenizer, config.vocab_size)
+    if params.logit_bias_text or params.ban_eos:
+        biases = _all_biases(params, config, tokenizer)
+        changes |= {"logit_bias": biases, "logit_bias_text": None}  # So a second admission adds nothing.
 
-    params = params._unchecked(**changes)
+    sets_max_tokens, params = params._sets_max_tokens, unchecked_clone(params, **changes)
     eos_token_id = config.eos_token_ids[0] if config.eos_token_ids and not params.ignore_eos else None
     breakers = dry_breakers(params, tokenizer, config.vocab_size)
-    request = Request(params, config, eos_token_id, all_stop_ids, breakers)
+    request = Request(params, config, eos_token_id, all_stop_ids, end_ids, breakers, sets_max_tokens)
     _check_something_is_left(request)
-    warn_of_skipped_stops(params, tokenizer, {eos_token_id, *params.stop_token_ids})
     return request
 
 
@@ -149,23 +164,11 @@ def _check_against_config(params: SamplingParams, config: SamplerConfig) -> None
     elif params.logprobs is not None:
         _check_logprob_count("logprobs", params.logprobs, params.logprobs, config)
 
-    _check_kept_ids_fit(params, config)
     if params.thinking_token_budget is not None and config.thinking is None:
         rule = "needs the model's reasoning markers. Set the config's thinking=ThinkingMarkers(...)."
         raise ParameterError("thinking_token_budget", params.thinking_token_budget, rule)
     if params.structured_outputs is not None:
         read_constraint(params.structured_outputs)
-
-
-def _check_kept_ids_fit(params: SamplingParams, config: SamplerConfig) -> None:
-    """A recorded set is never cut short, and only `top_k` bounds its size whatever the logits."""
-    room = config.max_kept
-    if room is not None and room < config.vocab_size and params.temperature and not 0 < params.top_k <= room:
-        rule = (
-            f"could keep more ids than the config's max_kept={room} can record. "
-            f"Use a top_k in [1, {room}], or raise max_kept."
-        )
-        raise ParameterError("top_k", params.top_k, rule)
 
 
 def _check_prompt_positions(params: SamplingParams, config: SamplerConfig, prompt_length: int | None) -> None:
@@ -177,7 +180,7 @@ def _check_prompt_positions(params: SamplingParams, config: SamplerConfig, promp
     if params.prompt_logprobs is not None:
         _check_logprob_count("prompt_logprobs", params.prompt_logprobs, params.prompt_logprobs, config)
     if start is not None:
-        if not params._scores_prompt:
+        if not scores_prompt(params):
             rule = "needs prompt_logprobs or prompt_logprob_token_ids. Set one, or leave it out."
             raise ParameterError("prompt_logprob_start", start, rule)
         if start < 0 or (start and prompt_length is not None and start >= prompt_length - 1):
@@ -222,9 +225,18 @@ def _is_watermarked(params: SamplingParams, config: SamplerConfig) -> bool:
         return False
     if params.temperature == 0 or params.trace_decode_token_ids is not None:
         if params.watermarking:
-            warn("watermarking=True cannot mark a greedy request or a replayed trace.")
+            rule = "cannot mark a greedy request or a replayed trace. Sample, or leave it out."
+            raise ParameterError("watermarking", True, rule)
         return False
     return params.watermarking is not False or config.watermark.enforce
+
+
+def _all_biases(params: SamplingParams, config: SamplerConfig, tokenizer: TextEncoder | None) -> FrozenDict:
+    bans = [(token, -math.inf) for token in config.eos_token_ids] if params.ban_eos else []
+    biases = dict(params.logit_bias or {})
+    for token, bias in [*text_biases(params, tokenizer, config.vocab_size), *bans]:
+        biases[token] = biases.get(token, 0.0) + bias
+    return parse_field(SamplingParams, "logit_bias", biases)  # A sum may be too large.
 
 
 def _rectangular(rows: list[list[int]]) -> FrozenList:

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
+from jaxsample._core.errors import ParameterError
 from jaxsample._params.backend import Backend, count_tokens
-from jaxsample._params.errors import ParameterError
 from jaxsample._params.sampling import SamplingParams
 from jaxsample._params.words import TextEncoder, find_backend, tokenizations
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from jaxsample._params.errors import ParameterError, quote
-from jaxsample._params.fields import Bool, Count, Int, Positive, Tuple, Word, one_or_many
+from jaxsample._core.errors import ParameterError, quote
+from jaxsample._params.fields import Bool, Count, Int, Ordered, Positive, Tuple, Word, one_or_many
 from jaxsample._params.sampling import IDS_RULE, MAX_CHILDREN, Processor, SamplingParams
 from jaxsample._params.static_types import (
     BoolField,
@@ -38,6 +38,7 @@ PIN_NAMES = frozenset(
         "all",
         "wide_lists",
         "on_host",
+        "structured_outputs",
         *_PINNED_FIELDS,
         *(pin for pin in _PINNED_FIELDS.values() if pin is not True),
     ]
@@ -64,11 +65,13 @@ class SamplerConfig(Validated):
         max_model_len: The most tokens in a prompt and its output together.
         max_logprobs: The most that `logprobs` and `prompt_logprobs` may ask for; -1 for all.
         logprobs_mode: `"raw_logprobs"`, `"raw_logits"`, `"processed_logprobs"` or `"processed_logits"`.
+            Raw values follow only the grammar and `masked_token_ids`.
         masked_token_ids: Ids that no request may generate.
         stream_interval: The fewest tokens between two outputs of a stream.
         pin: True, or the names of some features, to fix the compiled structure whatever requests ask.
             A name is a field of `SamplingParams`, a decoding method such as `"dry"` or `"no_repeat_ngram"`,
-            `"penalties"`, `"trace_replay"`, `"on_host"`, `"wide_lists"` or `"all"`.
+            `"penalties"`, `"trace_replay"`, `"on_host"`, `"wide_lists"` or `"all"`. Only a traced `rollout`
+            needs `"structured_outputs"`.
         processors: The custom processors, or lists of them, that requests may use under a pin.
         vocab_axis: The mesh axis, or axes, that the vocabulary is sharded over.
         noise: `"jaxsample"`, or `"vllm"` for the tokens that vLLM draws from the same seeds.
@@ -80,12 +83,12 @@ class SamplerConfig(Validated):
         max_list_ids: Under a pin, the room for each list of ids: biases, allowed ids, stop ids.
         max_bad_word_tokens: Under a pin, the room for the tokens of all bad words together.
         max_grammar_work: The limit on the parser items that one row's grammar may use in a step. None
-            means 50,000.
+            means 50,000, or 12,500 for a `grammar`.
         implementation: `"xla"`, `"native"` (CPU) or `"pallas"` (GPU). None picks the fastest that can serve
             the call. Tokens never depend on the choice.
         stats: Whether results carry statistics of the distribution that each token was drawn from.
-        max_kept: With `stats`, the room for the ids that truncation kept. A random request then needs
-            `0 < top_k <= max_kept`, unless there is room for the whole vocabulary.
+        max_kept: With `stats`, the room for the ids that truncation kept. A larger set is reported by
+            its probability, as `Stats.kept_logmass`.
 
     Raises:
         ParameterError: A field is unknown, or breaks its rule.
@@ -119,8 +122,10 @@ class SamplerConfig(Validated):
     processors: Converted[
         Tuple[Processor | Tuple[Processor]], Processor | Iterable[Processor | Iterable[Processor]] | None
     ] = field("must be a list of processors, or of lists of processors.", default=())
-    vocab_axis: OneOrManyStringsField[Word | Annotated[Tuple[Word], Field(min_length=1)] | None] = field(
-        "must be the name of a mesh axis, or a tuple of names. Leave it out if unsharded.", default=None
+    vocab_axis: OneOrManyStringsField[Ordered[Word | Annotated[Tuple[Word], Field(min_length=1)]] | None] = (
+        field(
+            "must be the name of a mesh axis, or a tuple of names. Leave it out if unsharded.", default=None
+        )
     )
     noise: Literal["jaxsample", "vllm"] = field('must be "jaxsample" or "vllm".', default="jaxsample")
     thinking: NestedField[Annotated[ThinkingMarkers | None, nested(ThinkingMarkers)]] = field(

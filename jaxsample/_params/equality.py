@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 
 def equal(one: Any, other: Any) -> bool:
     """`one == other`, where arrays at any depth are equal if their shapes and values are."""
@@ -13,10 +15,11 @@ def equal(one: Any, other: Any) -> bool:
         return bool(one == other)
     except (TypeError, ValueError):  # Somewhere inside, `==` gave an array and not one bool.
         pass
-    if hasattr(one, "shape") and hasattr(other, "shape"):
+    if hasattr(one, "shape") or hasattr(other, "shape"):
         try:
+            one, other = (value if hasattr(value, "shape") else np.asarray(value) for value in (one, other))
             return one.shape == other.shape and bool((one == other).all())
-        except TypeError:  # A tracer has no values yet.
+        except (TypeError, ValueError):  # A tracer has no values yet, and a ragged list no shape.
             return False
     if type(one) is not type(other):
         return False

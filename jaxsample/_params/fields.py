@@ -41,6 +41,12 @@ def _items(value: object) -> Any:
     return list(value) if is_collection else value
 
 
+def _not_a_set(value: object) -> Any:
+    if isinstance(value, set | frozenset) and len(value) > 1:
+        raise ValueError("the order matters, and a set has none")
+    return value
+
+
 def one_or_many(value: object) -> Any:
     """Reads None as no items, and a lone item as a list of one."""
     value = _items(value)
@@ -64,3 +70,5 @@ Word = Annotated[str, Field(min_length=1)]
 List = Annotated[list[T], Field(fail_fast=True), BeforeValidator(_items), AfterValidator(FrozenList)]
 Distinct = Annotated[List[T], BeforeValidator(one_or_many), AfterValidator(_first_occurrences)]
 Tuple = Annotated[tuple[T, ...], BeforeValidator(lambda value: tuple(one_or_many(value)))]
+# For a list or a tuple whose order matters. That of a set of strings differs from process to process.
+Ordered = Annotated[T, BeforeValidator(_not_a_set)]

@@ -48,3 +48,12 @@ def freeze(value: object, depth: int = 0) -> Any:
         items = [freeze(item, depth + 1) for item in value]
         return FrozenList(items) if isinstance(value, list) else tuple(items)
     return frozenset(value) if isinstance(value, set) else value
+
+
+def thaw(value: object) -> Any:
+    """The inverse of `freeze`: a copy in Python's own lists and dicts."""
+    if isinstance(value, FrozenDict):
+        return {key: thaw(item) for key, item in value.items()}
+    if isinstance(value, FrozenList):
+        return [thaw(item) for item in value]
+    return tuple(map(thaw, value)) if type(value) is tuple else value

@@ -4,7 +4,8 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxsample._params.errors import ParameterError
+from jaxsample._core import saved_text
+from jaxsample._core.errors import ParameterError
 
 JsonObject = Mapping[str, Any] | str | bytes
 
@@ -14,10 +15,7 @@ def parse_json(document: JsonObject, refuse: Callable[[str], ParameterError]) ->
     parsed: Any = document
     if isinstance(document, str | bytes):
         try:
-            # Given bytes, json skips a byte-order mark; given text, it would not.
-            parsed = json.loads(
-                document.encode() if isinstance(document, str) else document, parse_float=_float
-            )
+            parsed = json.loads(saved_text.decode(document), parse_float=_float)
         except ValueError as error:
             rule = f"is not valid JSON: {error}. Save it as UTF-8, in double quotes, with no comments."
             raise refuse(rule) from None

@@ -2,10 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from jaxsample._params.errors import quote
+from jaxsample._core.errors import quote
 from jaxsample._params.fields import Count, Int
 from jaxsample._params.static_types import IntField
-from jaxsample._params.validated import Validated, field
+from jaxsample._params.validated import (
+    Validated,
+    field,
+    refusal,
+)
 
 if TYPE_CHECKING:
     from jaxsample._params.static_types import clone_like
@@ -36,7 +40,7 @@ class RepetitionDetectionParams(Validated):
     def _check(self) -> None:
         if self.min_pattern_size > self.max_pattern_size:
             rule = f"is over max_pattern_size={quote(self.max_pattern_size)}. Lower it, or raise that."
-            raise self._refusal("min_pattern_size", self.min_pattern_size, rule)
+            raise refusal(self, "min_pattern_size", rule)
         if self.max_pattern_size and self.min_count < 2:
             rule = "must be 2 or more, since one copy is no repetition. Try 3."
-            raise self._refusal("min_count", self.min_count, rule)
+            raise refusal(self, "min_count", rule)

@@ -6,12 +6,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
-from jaxsample._params.errors import ParameterError
+from jaxsample._core.errors import ParameterError
 from jaxsample._params.fields import Bool, List, Text, Word
 from jaxsample._params.frozen import freeze
 from jaxsample._params.json_text import parse_json
 from jaxsample._params.static_types import BoolField, Converted
-from jaxsample._params.validated import Validated, field, flag
+from jaxsample._params.validated import (
+    Validated,
+    field,
+    flag,
+    refusal,
+)
 
 if TYPE_CHECKING:
     from jaxsample._params.static_types import clone_like
@@ -107,7 +112,7 @@ def read_constraint(params: StructuredOutputsParams) -> tuple[str, Any]:
     value = getattr(params, kind)
 
     def refuse(rule: str) -> ParameterError:
-        return params._refusal(kind, getattr(params, kind), rule)
+        return refusal(params, kind, rule)
 
     _check_options(params, kind)
     text = value if isinstance(value, str) else _strict_json(value, refuse)
@@ -142,10 +147,10 @@ def _strict_json(value: Any, refuse: Callable[[str], ParameterError]) -> str:
 def _check_options(params: StructuredOutputsParams, kind: str) -> None:
     for option, kinds in _JSON_OPTIONS.items():
         if getattr(params, option) and kind not in kinds:
-            raise params._refusal(option, getattr(params, option), f"has no effect on {kind}. Leave it out.")
+            raise refusal(params, option, f"has no effect on {kind}. Leave it out.")
     if params.disable_any_whitespace and params.whitespace_pattern:
         rule = "contradicts disable_any_whitespace=True. Set only one of the two."
-        raise params._refusal("whitespace_pattern", params.whitespace_pattern, rule)
+        raise refusal(params, "whitespace_pattern", rule)
 
 
 def _check_is_a_schema(document: dict[str, Any], refuse: Callable[[str], ParameterError]) -> None:

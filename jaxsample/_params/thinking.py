@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field
 
-from jaxsample._params.errors import ParameterError, quote
-from jaxsample._params.fields import Count, Tuple
+from jaxsample._core.errors import ParameterError, quote
+from jaxsample._params.fields import Count, Ordered, Tuple
 from jaxsample._params.static_types import IntLike
 from jaxsample._params.validated import Validated, field
 
-_Marker = Annotated[Tuple[Count], Field(min_length=1)]
+_Marker = Ordered[Annotated[Tuple[Count], Field(min_length=1)]]
 _Ids = IntLike | Iterable[IntLike]
 _RULE = "must be a non-empty list of token ids. Tokenize the marker's text first."
 

@@ -4,13 +4,14 @@ import dataclasses
 import difflib
 import functools
 import inspect
-from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Self, dataclass_transform
+from collections.abc import Iterable, KeysView, Mapping
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import pydantic
 
+from jaxsample._core.errors import ParameterError, quote, shorten
 from jaxsample._params.equality import equal
-from jaxsample._params.errors import ParameterError, quote, shorten
+from jaxsample._params.frozen import freeze, thaw
 
 
 def field(
@@ -20,6 +21,7 @@ def field(
     secret: bool = False,
     pin: bool | str = False,
     hashed: bool = True,
+    help: str = "",
 ) -> Any:
     """Declares a field.
 
@@ -29,9 +31,10 @@ def field(
         secret: Whether a refusal hides the value.
         pin: True if a config's `pin` may name this field, or a second name that stands for it there.
         hashed: False for a field that holds users' own objects, which may have no hash.
+        help: Gives a number of `SamplingParams` a flag in the command, with this line of help.
     """
     return dataclasses.field(
-        default=default, hash=hashed, metadata={"rule": rule, "secret": secret, "pin": pin}
+        default=default, hash=hashed, metadata={"rule": rule, "secret": secret, "pin": pin, "help": help}
     )
 
 
@@ -56,7 +59,7 @@ class Validated:
     _fields: ClassVar[dict[str, dataclasses.Field]]
     __signature__: ClassVar[inspect.Signature]
     _outer: ClassVar[str | None] = None  # The request field that a refusal goes by, for a nested class.
-    _request_keys: ClassVar[Mapping[str, str]] = {}  # See `_sent_as`.
+    _request_keys: ClassVar[Mapping[str, str]] = {}  # See `sent_as`.
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, kw_only=True, init=False, repr=False, eq=False)(cls)
@@ -65,7 +68,7 @@ class Validated:
             cls.__signature__ = inspect.Signature([_keyword(spec) for spec in cls._fields.values()])
 
     def __init__(self, /, **values: Any) -> None:
-        self._set(**{name: self._parse(name, value) for name, value in values.items()})
+        self._set(**{name: parse_field(type(self), name, value) for name, value in values.items()})
         for name, spec in self._fields.items():
             if spec.default is dataclasses.MISSING and name not in values:
                 raise self._missing(name)
@@ -74,7 +77,7 @@ class Validated:
     def clone(self, /, **changes: Any) -> Self:
         """A copy with some fields changed, checked like a new object."""
         copy = self._from_dict({**self._non_default(), **changes})
-        return copy._sent_as({name: key for name, key in self._request_keys.items() if name not in changes})
+        return sent_as(copy, {name: key for name, key in self._request_keys.items() if name not in changes})
 
     def __repr__(self) -> str:
         shown = ", ".join(f"{name}={value!r}" for name, value in self._non_default().items())
@@ -87,6 +90,14 @@ class Validated:
         return self._hash
 
     def __getstate__(self) -> dict[str, Any]:
+        """Plain lists and dicts, so that a pickle names no private class."""
+        return {name: thaw(value) for name, value in self._given().items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            self._set(**{name: freeze(value) if isinstance(value, list | dict) else value})
+
+    def _given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name in self._fields}
 
     @functools.cached_property
@@ -107,27 +118,9 @@ class Validated:
         """Writes fields during construction. The others are read from the class, as defaults."""
         vars(self).update(values)
 
-    def _unchecked(self, /, **changes: Any) -> Self:
-        """`clone` for values that are known to be valid and frozen, at a fraction of the cost."""
-        copy = object.__new__(type(self))
-        copy._set(**{**self.__getstate__(), **changes})
-        return copy._sent_as(self._request_keys)
-
-    def _sent_as(self, keys: Mapping[str, str]) -> Self:
-        """Notes the keys that a request used for some fields of a new object, for later refusals to name."""
-        if keys:
-            self._set(_request_keys={**self._request_keys, **keys})
-        return self
-
     def _non_default(self) -> dict[str, Any]:
         specs = self._fields.items()
         return {name: getattr(self, name) for name, spec in specs if getattr(self, name) != spec.default}
-
-    def _refusal(self, name: str, value: object, rule: str) -> ParameterError:
-        """The error that refuses a field of this object, under the name that the user wrote."""
-        if name in self._request_keys:
-            return ParameterError(self._request_keys[name], value, rule)
-        return self._field_refusal(name, value, rule)
 
     @classmethod
     def _from_dict(cls, values: Mapping[str, Any]) -> Self:
@@ -150,33 +143,77 @@ class Validated:
             return ParameterError(cls._outer, value, rule, part=name)
         return ParameterError(name, value, rule)
 
-    @classmethod
-    def _parse(cls, name: str, value: object, *, strict: bool = True) -> Any:
-        """One field's checked value. Unless `strict`, "50" and 50.0 pass for 50, as JSON needs."""
-        if name not in cls._fields:
-            raise cls._unknown(str(name))
-        spec = cls._fields[name]
-        try:
-            return _adapter(spec).validate_python(value, strict=strict, context=strict)
-        except pydantic.ValidationError as error:
-            fault = error.errors()[0]
-        cause = fault.get("ctx", {}).get("error")
-        if isinstance(cause, ParameterError):
-            raise cause
-        if spec.metadata["secret"]:
-            raise cls._field_refusal(name, ..., spec.metadata["rule"])
-        rule = spec.metadata["rule"]
-        if cause is not None:
-            rule += f" The fault: {shorten(str(cause))}."
-        elif fault["input"] is not value and fault["loc"]:
-            rule += f" The fault: {quote(fault['input'])}."
-        raise cls._field_refusal(name, value, rule)
 
-    @classmethod
-    def _parse_all(cls, values: Mapping[str, Any], *, strict: bool) -> dict[str, Any]:
-        """`_parse` for each entry, where None means unset."""
-        given = {name: value for name, value in values.items() if value is not None}
-        return {name: cls._parse(name, value, strict=strict) for name, value in given.items()}
+_Params = TypeVar("_Params", bound=Validated)
+
+# The rest of the package works on parameters through these functions, so the public classes gain no members.
+
+
+def field_names(params: Validated | type[Validated]) -> KeysView[str]:
+    """The names of the fields, in the order of their declaration."""
+    return params._fields.keys()
+
+
+def field_values(params: Validated) -> dict[str, Any]:
+    """All the fields, by name."""
+    return {name: getattr(params, name) for name in params._fields}
+
+
+def non_default_fields(params: Validated) -> dict[str, Any]:
+    """The fields that differ from their defaults, by name."""
+    return params._non_default()
+
+
+def field_default(cls: type[Validated], name: str) -> Any:
+    return cls._fields[name].default
+
+
+def parse_field(cls: type[Validated], name: str, value: object, *, strict: bool = True) -> Any:
+    """One field's checked value. Unless `strict`, "50" and 50.0 pass for 50, as JSON needs."""
+    if name not in cls._fields:
+        raise cls._unknown(str(name))
+    spec = cls._fields[name]
+    try:
+        return _adapter(spec).validate_python(value, strict=strict, context=strict)
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+    cause, rule = fault.get("ctx", {}).get("error"), spec.metadata["rule"]
+    if isinstance(cause, ParameterError):
+        raise cause
+    if spec.metadata["secret"]:
+        raise cls._field_refusal(name, ..., rule)
+    if cause is not None:
+        rule += f" The fault: {shorten(str(cause))}."
+    elif fault["input"] is not value and fault["loc"]:
+        rule += f" The fault: {quote(fault['input'])}."
+    raise cls._field_refusal(name, value, rule)
+
+
+def parse_fields(cls: type[Validated], values: Mapping[str, object]) -> dict[str, Any]:
+    """The checked values of some fields that came as JSON, where None means unset."""
+    given = {name: value for name, value in values.items() if value is not None}
+    return {name: parse_field(cls, name, value, strict=False) for name, value in given.items()}
+
+
+def unchecked_clone(params: _Params, /, **changes: object) -> _Params:
+    """`clone` for values that are known to be valid and frozen, at a fraction of the cost."""
+    copy = object.__new__(type(params))
+    copy._set(**{**params._given(), **changes})
+    return sent_as(copy, params._request_keys)
+
+
+def sent_as(params: _Params, keys: Mapping[str, str]) -> _Params:
+    """Notes the keys that a request used for some fields of a new object, for later refusals to name."""
+    if keys:
+        params._set(_request_keys={**params._request_keys, **keys})
+    return params
+
+
+def refusal(params: Validated, name: str, rule: str) -> ParameterError:
+    """The error that refuses one of the fields, with its value and under the name that the user wrote."""
+    if name in params._request_keys:
+        return ParameterError(params._request_keys[name], getattr(params, name), rule)
+    return params._field_refusal(name, getattr(params, name), rule)
 
 
 def nested(cls: type[Validated]) -> pydantic.PlainValidator:
@@ -187,7 +224,7 @@ def nested(cls: type[Validated]) -> pydantic.PlainValidator:
             return value
         if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
             raise ValueError(f"it is a {type(value).__name__}")
-        return cls._from_dict(value if info.context else cls._parse_all(value, strict=False))
+        return cls._from_dict(value if info.context else parse_fields(cls, value))
 
     return pydantic.PlainValidator(validate)
 

@@ -7,10 +7,17 @@ from typing import Annotated, Any, Literal, Self, TypedDict, Unpack
 
 from pydantic import Field, Secret
 
-from jaxsample._params.errors import ParameterError, warn
+from jaxsample._core import saved_text
+from jaxsample._core.errors import ParameterError, warn
 from jaxsample._params.fields import Bool, Count, Fraction, Positive
 from jaxsample._params.static_types import BoolLike, FloatLike, IntLike
-from jaxsample._params.validated import Validated, field, flag
+from jaxsample._params.validated import (
+    Validated,
+    field,
+    flag,
+    parse_field,
+    unchecked_clone,
+)
 
 _WIDE_CONTEXT = 16
 _Algorithm = Literal["gumbel", "dual_key_gumbel"]
@@ -82,7 +89,9 @@ class WatermarkConfig(Validated):
             raise ParameterError("key", ..., "or key_file is required, but not both. Give exactly one.")
         if key_file is not None:
             key = _read_key(key_file)
-        super().__init__(_secret=Secret(_Key._parse("key", key, strict=not isinstance(key, str))), **settings)
+        super().__init__(
+            _secret=Secret(parse_field(_Key, "key", key, strict=not isinstance(key, str))), **settings
+        )
 
     @classmethod
     def _from_dict(cls, values: Mapping[str, Any]) -> Self:
@@ -99,9 +108,6 @@ class WatermarkConfig(Validated):
             raise ParameterError("watermark", ..., rule)
         return key
 
-    def _without_key(self) -> Self:
-        return self._unchecked(_secret=Secret(None))
-
     def clone(self, /, **changes: Unpack[_Changes]) -> Self:  # type: ignore[override]
         """A copy with some settings changed, or with another `key` or `key_file`."""
         own_key = {} if "key_file" in changes else {"key": self.key}
@@ -115,10 +121,15 @@ class WatermarkConfig(Validated):
             warn(f"context_width is over {_WIDE_CONTEXT}, so small edits will erase the watermark.")
 
 
+def without_key(watermark: WatermarkConfig) -> WatermarkConfig:
+    """The same settings without the secret, safe to keep in a compiled function's cache key."""
+    return unchecked_clone(watermark, _secret=Secret(None))
+
+
 def _read_key(path: str | os.PathLike) -> int:
     # Neither the path nor the cause is shown, since either may hold the key.
     try:
-        return _Key._parse("key", Path(path).read_text("utf-8-sig"), strict=False)
+        return parse_field(_Key, "key", saved_text.decode(Path(path).read_bytes()), strict=False)
     except OSError as error:
         rule = f"cannot be read: {error.strerror}. Check the path."
     except (TypeError, ValueError):

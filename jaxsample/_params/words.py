@@ -1,17 +1,27 @@
-"""The parts of a request that are text, and need the model's tokenizer: bad words and stop strings."""
+"""The parts of a request that are text, and need the model's tokenizer: bad words, biases and stops."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
+from jaxsample._core.errors import ParameterError
 from jaxsample._params.backend import without_padding
 from jaxsample._params.config import check_ids
-from jaxsample._params.errors import ParameterError, warn
 from jaxsample._params.frozen import FrozenList
 from jaxsample._params.sampling import SamplingParams
 
 # Texts that a word may follow with no space between. The first that suits the tokenizer is used.
 _LEAD_INS = ("\n", '"', "0")
+
+# Admission tokenizes or indexes these strings, and a server's other requests must not wait long for that.
+_MAX_LENGTH = 4096
+_MAX_COUNT_AND_TOTAL_LENGTH = {
+    "stop": (16_384, 262_144),
+    "bad_words": (4096, 65_536),
+    "logit_bias_text": (4096, 65_536),
+    "dry_sequence_breakers": (256, 4096),
+}
 
 
 class TextEncoder(Protocol):
@@ -21,6 +31,27 @@ class TextEncoder(Protocol):
         """The ids, or an object that has them as `ids`."""
 
 
+def check_sizes(params: SamplingParams) -> None:
+    """Refuses lists of strings that would be slow to admit."""
+    for name, (max_count, max_total) in _MAX_COUNT_AND_TOTAL_LENGTH.items():
+        lengths = [len(string) for string in getattr(params, name) or ()]
+        for size, limit, what in [
+            (max(lengths, default=0), _MAX_LENGTH, "characters in one string"),
+            (len(lengths), max_count, "strings"),
+            (sum(lengths), max_total, "characters in all"),
+        ]:
+            if size > limit:
+                rule = f"has {size:,} {what}, over the limit of {limit:,}. Use fewer."
+                raise ParameterError(name, getattr(params, name), rule)
+
+
+def holding_any(stops: Sequence[str], tokens: Iterable[str]) -> list[str]:
+    """The stop strings that hold the text of one of these tokens."""
+    joined = "".join(stops)
+    pattern = "|".join(re.escape(token) for token in tokens if token in joined)
+    return list(filter(re.compile(pattern).search, stops)) if pattern else []
+
+
 def bad_words_token_ids(params: SamplingParams, tokenizer: TextEncoder | None, vocab_size: int) -> FrozenList:
     """The caller's own sequences, then each bad word with and without a space before it."""
     if tokenizer is None:
@@ -28,7 +59,7 @@ def bad_words_token_ids(params: SamplingParams, tokenizer: TextEncoder | None, v
         raise ParameterError("bad_words", params.bad_words, rule)
     tokenizer = find_backend(tokenizer) or tokenizer
     sequences = list(params.bad_words_token_ids or ())
-    for word in map(str.lstrip, params.bad_words):
+    for word in dict.fromkeys(map(str.lstrip, params.bad_words)):
         for ids in tokenizations(tokenizer, word):
             if not ids:
                 rule = "holds a word that is blank or has no tokens. To ban spaces, use bad_words_token_ids."
@@ -38,31 +69,21 @@ def bad_words_token_ids(params: SamplingParams, tokenizer: TextEncoder | None, v
     return FrozenList(dict.fromkeys(sequences))
 
 
-def warn_of_skipped_stops(
-    params: SamplingParams, tokenizer: TextEncoder | None, ending_ids: Collection[int | None]
-) -> None:
-    """Warns of a stop string that holds a special token, if those are left out of the text.
-
-    A stop string that ends with one of the `ending_ids` is harmless, since the output ends there anyway.
-    """
-    if not (params.stop and params.skip_special_tokens) or (backend := find_backend(tokenizer)) is None:
-        return
-    for stop in params.stop:
-        ids = _encode(backend, stop)
-        # A character that the tokenizer lacks becomes a special token too, but one that the text never named.
-        skipped = [
-            token
-            for token in dict.fromkeys(ids)
-            if backend.id_to_token(token) in stop
-            and backend.decode([token], skip_special_tokens=False)
-            and not backend.decode([token], skip_special_tokens=True)
-        ]
-        if skipped and not (ids[-1] in skipped and ids[-1] in ending_ids):
-            warn(
-                f"stop holds the special token {backend.id_to_token(skipped[0])!r}, which is left out of the "
-                f"text, so it can never match. Use stop_token_ids=[{skipped[0]}], "
-                "or set skip_special_tokens=False."
-            )
+def text_biases(
+    params: SamplingParams, tokenizer: TextEncoder | None, vocab_size: int
+) -> list[tuple[int, float]]:
+    """Each token of each text in `logit_bias_text`, with that text's bias."""
+    if not params.logit_bias_text:
+        return []
+    if tokenizer is None:
+        rule = "biases text, which needs a tokenizer. Pass tokenizer=, or give token ids as numbers."
+        raise ParameterError("logit_bias_text", params.logit_bias_text, rule)
+    tokenizer = find_backend(tokenizer) or tokenizer
+    pairs = [
+        (token, bias) for text, bias in params.logit_bias_text.items() for token in _encode(tokenizer, text)
+    ]
+    check_ids("logit_bias_text", [token for token, _ in pairs], vocab_size)
+    return pairs
 
 
 def tokenizations(tokenizer: TextEncoder, word: str) -> list[list[int]]:

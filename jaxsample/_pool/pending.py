@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsample._draw.result import Logprobs, Result
+from jaxsample._core.result import Logprobs, Result
+from jaxsample._core.tokens import PAD
 from jaxsample._pool.output import Output
-from jaxsample._text.stats import TokenStats
-from jaxsample._tokens import PAD
+from jaxsample._streams.stats import TokenStats
 
 _FEW_COLUMNS = 32  # Of wider logprobs, only these leave the device, unless some row asked for more.
 
@@ -20,15 +20,17 @@ class PendingStep:
     """A step that has been started. Pass it to `RequestPool.collect`, once.
 
     Attributes:
-        result: What `js.step` returned, on the device. A row that takes no token has the status `INACTIVE`.
+        result: What `js.step` or `js.decode` returned, on the device. A row that takes no token has the
+            status `INACTIVE`.
     """
 
     def __init__(self, result: Result) -> None:
         self.result = result
+        self._is_discarded = False  # By `recover`.
 
     @property
     def tokens(self) -> jax.Array:
-        """int32 `[B]`, on the device; with drafts `[B, K + 1]`, padded with -1."""
+        """int32 `[B]`, on the device; with drafts `[B, K + 1]` and from `decode` `[B, num_steps]`, padded."""
         return self.result.tokens
 
 
@@ -54,12 +56,15 @@ class Transfer:
 
     @functools.cached_property
     def tokens(self) -> list[list[int]]:
-        """Each row's tokens, without padding."""
-        tokens = np.asarray(self._result.tokens)
-        if tokens.ndim == 1:
-            return tokens[:, None].tolist()
-        counts = (tokens != PAD).sum(1).tolist()
-        return [row[:count] for row, count in zip(tokens.tolist(), counts, strict=True)]
+        """Each row's tokens, without padding. Only from `decode` can a row that has failed have any."""
+        tokens = self._by_token(self._result.tokens)
+        counts = (tokens != PAD).sum(1)
+        if self.drafts is not None or self._result.tokens.ndim == 1:
+            counts[np.asarray(self._result.status) != 0] = 0
+        rows = tokens.tolist()
+        for row in np.flatnonzero(counts < tokens.shape[1]).tolist():
+            del rows[row][counts[row] :]
+        return rows
 
     def scores(self) -> Iterable[Any]:
         """For each row, the `ScoreLists` of each of its tokens, or None if it asked for no logprobs."""
@@ -89,20 +94,20 @@ class Transfer:
         return self.drafts is not None and bool((self.drafts[row, :1] >= 0).any())
 
     def foresee(self) -> None:
-        """Tells the outputs whose next step depends on this one what it drew. It waits for the device."""
+        """Tells the outputs with a grammar what this step drew. It waits for the device."""
         if self._is_foreseen:
             return
         self._is_foreseen = True
         for row, output in enumerate(self.outputs):
-            if output and output.is_watched:
+            if output and output.completion.grammar:
                 if self.status[row]:
                     output.has_failed = True
                 else:
                     output.completion.foresee(self.tokens[row])
 
     def _by_token(self, array: jax.Array) -> np.ndarray:
-        """On the host, and with an axis for a row's tokens even without drafts."""
-        return np.asarray(array)[:, None] if self.drafts is None else np.asarray(array)
+        """On the host, and with an axis for a row's tokens even if it has only one."""
+        return np.asarray(array)[:, None] if self._result.tokens.ndim == 1 else np.asarray(array)
 
 
 def fewest_columns(logprobs: Logprobs | None, count: int) -> Logprobs | None:

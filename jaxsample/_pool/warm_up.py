@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxsample._serving.state import State
-from jaxsample._serving.warm_up import Call, warm_up_slots
-from jaxsample._text.masks import prepare_grammars
-from jaxsample._text.tokenizer import AnyTokenizer
+from jaxsample._slots.state import State
+from jaxsample._slots.warm_up import Call, warm_up_slots
+from jaxsample._streams.masks import prepare_grammars
+from jaxsample._tokenizer.tokenizer import AnyTokenizer
 
 
 def warm_up(

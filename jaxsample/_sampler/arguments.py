@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxsample._draw.inputs import as_array, checked_logits, per_row
-from jaxsample._draw.masks import mask_words
-from jaxsample._draw.mesh import full_width, replicate
-from jaxsample._draw.processor_state import ProcessorState
-from jaxsample._params.errors import ParameterError
-from jaxsample._sampler.batch import Batch
-from jaxsample._tokens import Tokens
+from jaxsample._core.errors import ParameterError
+from jaxsample._core.masks import mask_words
+from jaxsample._core.processor_state import ProcessorState
+from jaxsample._core.tokens import Tokens, to_int32
+from jaxsample._sampler.batch import Batch, keep_host_functions, with_text_rules
+from jaxsample._sampler.inputs import as_array, checked_logits, per_row
+from jaxsample._sampler.mesh import full_width, replicate
 
 
 @flax.struct.dataclass
@@ -37,6 +37,8 @@ class RequestTable:
         if not isinstance(batch, Batch):
             raise ParameterError("batch", batch, "is not a Batch. Make one with compile_params.")
         check_processor_state(processor_state)
+        keep_host_functions(batch)
+        batch = with_text_rules(batch, None)  # The sampler reads none, so they must not recompile it.
         return cls(batch, _history("prompt", prompt), _history("output", output), processor_state)
 
 
@@ -48,6 +50,7 @@ class StepArrays:
         slots: Which request each row serves, in range. None if row `i` serves request `i`.
         status: What is already known to be wrong with a row.
         drafts: `[B, K]`. With them the logits and the mask have an axis `K + 1` after the first.
+        earlier_steps: How many tokens a row drew in the earlier turns of its episode.
     """
 
     slots: jax.Array | None = None
@@ -56,6 +59,7 @@ class StepArrays:
     grammar_mask: jax.Array | None = None
     uniforms: jax.Array | None = None
     drafts: jax.Array | None = None
+    earlier_steps: jax.Array | None = None
 
     @classmethod
     def of(cls, **given: ArrayLike | None) -> "StepArrays":
@@ -80,7 +84,7 @@ def checked_shapes(logits: jax.Array, table: RequestTable, arrays: StepArrays) -
             raise ParameterError("drafts", ..., rule)
         if table.output is None:
             raise ParameterError("output", None, "is what the drafts follow. Pass the outputs as Tokens.")
-        arrays = dataclasses.replace(arrays, drafts=drafts.astype(jnp.int32))
+        arrays = dataclasses.replace(arrays, drafts=to_int32(drafts))
         shape += (drafts.shape[1] + 1,)
     if logits.shape[:-1] != shape or width < config.vocab_size:
         rule = f"has the shape {logits.shape}. Pass {(*shape, config.vocab_size)}, or more columns."
@@ -91,7 +95,7 @@ def checked_shapes(logits: jax.Array, table: RequestTable, arrays: StepArrays) -
         rule = f"does not have the batch's {num_requests} rows. Pass the last result's, for this batch."
         raise ParameterError("processor_state", ..., rule)
     if arrays.grammar_mask is not None:
-        _check_mask(arrays.grammar_mask, shape, config.vocab_size, width)
+        check_mask(arrays.grammar_mask, shape, config.vocab_size, width)
     for name, dtype in {"position": jnp.int32, "uniforms": jnp.float32}.items():
         if (value := getattr(arrays, name)) is not None:
             value = per_row(name, replicate(value, logits), shape[:1], dtype)
@@ -116,7 +120,7 @@ def _check_history(name: str, tokens: Tokens | None, rows: int) -> None:
         raise ParameterError(name, ..., rule)
 
 
-def _check_mask(mask: jax.Array, rows: tuple[int, ...], vocab_size: int, width: int) -> None:
+def check_mask(mask: jax.Array, rows: tuple[int, ...], vocab_size: int, width: int) -> None:
     # It may cover padding too, but a word for each token means that it was never packed.
     fewest, most = mask_words(vocab_size), max(vocab_size - 1, mask_words(width))
     if (

@@ -9,17 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxsample._draw.filters import FILTERS_OFF
-from jaxsample._draw.inputs import as_array, per_row
-from jaxsample._draw.keys import step_key, typed_key
-from jaxsample._features.feature import Feature
+from jaxsample._core.errors import ParameterError
+from jaxsample._core.keys import step_key, typed_key
+from jaxsample._core.pytrees import serializable
 from jaxsample._params.config import SamplerConfig
-from jaxsample._params.errors import ParameterError
-from jaxsample._params.internal import field_names
-from jaxsample._pytrees import serializable
-from jaxsample._sampler.features import FEATURES
+from jaxsample._params.validated import field_names
+from jaxsample._sampler.inputs import as_array, per_row
+from jaxsample._sampler.text_rules import TextRules
+from jaxsample._stages.custom.host_functions import keep_in_program
+from jaxsample._stages.registry import BATCH_FILTERS, STAGES
+from jaxsample._stages.stage import Stage
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Stage)
 
 
 @serializable
@@ -33,7 +34,7 @@ class Seeds(NamedTuple):
 
 @serializable
 class Column(NamedTuple, Generic[T]):
-    """One feature of a batch: which rows `[B]` use it, and its arrays, each with a first axis `[B]`."""
+    """One stage of a batch: which rows `[B]` use it, and its arrays, each with a first axis `[B]`."""
 
     used: Any
     data: T
@@ -63,8 +64,9 @@ class Batch:
     top_k: jax.Array | None
     top_p: jax.Array | None
     _seeds: Seeds | None  # None if every row is greedy.
-    _features: dict[str, Column]  # By the request's field.
+    _columns: dict[str, Column]  # By the request's field.
     _secret: jax.Array | None  # The watermark's keys, `[B, keys, 2]`.
+    _text_rules: TextRules | None = None  # Only `rollout` reads them.
 
     def keys(self, position: ArrayLike) -> jax.Array:
         """Each row's key `[B]` at an output position, a scalar or `[B]`.
@@ -105,21 +107,23 @@ class Batch:
         parts |= {name: _ON for name in settings_of(self) if name != "temperature"}
         if self._seeds is not None:
             parts["temperature"] = _ON
-        for name, (_, data) in self._features.items():
+        for name, (_, data) in self._columns.items():
             leaves, tree = jax.tree.flatten(data)
-            parts[name] = _Part(
-                FEATURES[name].describe(data), (tree, [(leaf.shape[1:], leaf.dtype) for leaf in leaves])
-            )
+            parts[name] = _Part(data.describe(), (tree, [(leaf.shape[1:], leaf.dtype) for leaf in leaves]))
+        if self._text_rules is not None and self.config.pin is False:
+            leaves, tree = jax.tree.flatten(self._text_rules)
+            identity = tree, [leaf.shape[1:] for leaf in leaves]
+            parts["tokenizer"] = _Part(self._text_rules.describe(), identity)
         return parts
 
     def __repr__(self) -> str:
         if not isinstance(self.active, jax.Array | np.ndarray) or not self.active.ndim:
-            return f"Batch({self.config}, features={list(self._features)})"
+            return f"Batch({self.config}, stages={list(self._columns)})"
         static = [f"{name}: {part.text}" for name, part in self._structure().items() if "." not in name]
         dynamic = [f"{name}: {_show(x)}" for name, x in {"active": self.active, **settings_of(self)}.items()]
         if self._seeds is not None:
             dynamic.append(f"seeded: {_show(self._seeds.seeded)}")
-        dynamic += [f"{name} in use: {_show(column.used)}" for name, column in self._features.items()]
+        dynamic += [f"{name} in use: {_show(column.used)}" for name, column in self._columns.items()]
         lines = ["static:", f"  {self.config}", *_indent(static), "dynamic:", *_indent(dynamic)]
         return "\n".join(["Batch(", *_indent(lines), ")"])
 
@@ -135,22 +139,54 @@ def new_batch(
     columns: dict[str, Column],
     secret: Any,
 ) -> Batch:
-    return Batch(config, active, **settings, _seeds=seeds, _features=columns, _secret=secret)
+    return Batch(config, active, **settings, _seeds=seeds, _columns=columns, _secret=secret)
 
 
 def settings_of(batch: Batch) -> dict[str, jax.Array]:
     """The temperature, and the filters that some row uses."""
-    settings = {name: getattr(batch, name) for name in ("temperature", *FILTERS_OFF)}
+    settings = {
+        name: getattr(batch, name) for name in ("temperature", *(stage.field for stage in BATCH_FILTERS))
+    }
     return {name: value for name, value in settings.items() if value is not None}
 
 
 def columns_of(batch: Batch) -> dict[str, Column]:
-    return batch._features
+    return batch._columns
 
 
-def column_of(batch: Batch, feature: Feature[T]) -> Column[T] | None:
-    """A feature's rows, or None if the batch does not have it."""
-    return batch._features.get(feature.field)
+def with_columns(batch: Batch, columns: dict[str, Column]) -> Batch:
+    """With some columns replaced."""
+    return dataclasses.replace(batch, _columns=batch._columns | columns)
+
+
+def column_of(batch: Batch, stage: type[T]) -> Column[T] | None:
+    """A stage's rows, or None if the batch does not have it."""
+    return batch._columns.get(stage.field)
+
+
+def stages_of(batch: Batch) -> list[Column[Stage]]:
+    """Every stage that the batch has, in order."""
+    settings = settings_of(batch)
+    own: list[Column] = [Column(True, f(settings[f.field])) for f in BATCH_FILTERS if f.field in settings]
+    return own + [batch._columns[field] for field in STAGES if field in batch._columns]
+
+
+def keep_host_functions(batch: Batch) -> None:
+    """Under `jit`, makes the program own the host functions of a batch that is one of its constants."""
+    keep_in_program(lease for column in batch._columns.values() for lease in column.data.leases())
+
+
+def without_host_functions(batch: Batch, row: jax.Array) -> Batch:
+    columns = batch._columns.items()
+    return with_columns(batch, {field: Column(used, data.released(row)) for field, (used, data) in columns})
+
+
+def text_rules_of(batch: Batch) -> TextRules | None:
+    return batch._text_rules
+
+
+def with_text_rules(batch: Batch, rules: TextRules | None) -> Batch:
+    return dataclasses.replace(batch, _text_rules=rules)
 
 
 def seeds_of(batch: Batch) -> Seeds | None:

@@ -8,18 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsample._draw.keys import Tag, derive, key_words
+from jaxsample._core.errors import ParameterError
+from jaxsample._core.keys import Tag, derive, key_words
+from jaxsample._core.tokens import round_up_to_power_of_two
 from jaxsample._params.admission import Request, resolve
 from jaxsample._params.config import SamplerConfig, check_config
-from jaxsample._params.errors import ParameterError
-from jaxsample._params.internal import unchecked_clone
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._params.words import TextEncoder
-from jaxsample._processors.user_list_feature import USER_PROCESSORS, processors_use_key
-from jaxsample._sampler.batch import Batch, Seeds, seeds_of, with_seeds
-from jaxsample._sampler.features import FEATURES, pinned_shapes
-from jaxsample._sampler.packing import family_of, features_of, fitted_shapes, pack, padded
-from jaxsample._tokens import round_up_to_power_of_two
+from jaxsample._params.validated import unchecked_clone
+from jaxsample._params.words import TextEncoder, find_backend
+from jaxsample._sampler.batch import Batch, Seeds, keep_host_functions, seeds_of, with_seeds, with_text_rules
+from jaxsample._sampler.packing import family_of, fitted_shapes, pack, padded
+from jaxsample._sampler.text_rules import text_rules
+from jaxsample._stages.custom.user_list import UserProcessors
+from jaxsample._stages.registry import packed_stages, pinned_shapes, uses_key
+from jaxsample._stages.stage import Pin
 
 
 def compile_params(
@@ -34,14 +36,15 @@ def compile_params(
         params: A request for each row of the logits, or None for a padding row.
         config: The model's and the server's settings.
         key: The source of unseeded requests' noise: one key, which is folded with each row's index, or `[B]`.
-        tokenizer: Needed only for `bad_words` and for DRY's string breakers.
+        tokenizer: Needed for `bad_words` and DRY's string breakers, and in `rollout` for stop strings and
+            grammars.
 
     Examples:
         >>> requests = [SamplingParams(temperature=0.5, seed=7), SamplingParams(temperature=0), None]
         >>> compile_params(requests, SamplerConfig(vocab_size=100)).temperature.tolist()
         [0.5, 0.0, 0.0]
     """
-    if not isinstance(params, Sequence) or not params:
+    if not isinstance(params, Sequence):
         raise ParameterError("params", params, "is not a list with a request, or None, for each row.")
     check_config(config)
     admitted: dict[Hashable, Request] = {}
@@ -62,12 +65,14 @@ def compile_params(
     requests = [own if own is None else admit(own) for own in params]
     requests = [request if request and request.params.max_tokens != 0 else None for request in requests]
     batch = pack(requests, config, None if config.pin is False else pinned_shapes(config))
+    batch = with_text_rules(batch, text_rules(requests, config, find_backend(tokenizer)))
     if key is not None and (seeds := seeds_of(batch)) is not None:
         words = key_words(key)
         if words.shape[:-1] not in ((), (len(requests),)):
             rule = f"has the batch shape {words.shape[:-1]}. Pass one key, or one for each row."
             raise ParameterError("key", ..., rule)
-        batch = with_seeds(batch, with_keys(seeds, words, np.int32(0)))
+        batch = with_seeds(batch, with_keys(seeds, words))
+    keep_host_functions(batch)
     return jax.tree.map(jnp.asarray, batch)
 
 
@@ -82,7 +87,7 @@ def one_row(params: SamplingParams, config: SamplerConfig, **admission: Any) -> 
 def check_pin(request: Request) -> None:
     """Refuses a request that asks for more than its config's pin has. Without a pin, all is allowed."""
     if request.config.pin is not False:
-        padded(features_of(request), pinned_shapes(request.config))
+        padded(packed_stages(request), pinned_shapes(request.config))
 
 
 def needs_key(request: Request) -> bool:
@@ -90,7 +95,7 @@ def needs_key(request: Request) -> bool:
     if params.seed is not None or params.max_tokens == 0:
         return False
     is_drawn = params.temperature > 0 and params.trace_decode_token_ids is None
-    return is_drawn or params.xtc_probability > 0 or processors_use_key(request)
+    return is_drawn or uses_key(request)
 
 
 def missing_key() -> ParameterError:
@@ -99,10 +104,10 @@ def missing_key() -> ParameterError:
 
 
 @jax.jit
-def with_keys(seeds: Seeds, words: jax.Array, first_row: jax.Array) -> Seeds:
+def with_keys(seeds: Seeds, words: jax.Array) -> Seeds:
     """Gives unseeded rows their keys: `words` as they are, or one key folded with each row's number."""
     if words.ndim == 1:
-        words = derive(words, Tag.ROW, first_row + jnp.arange(len(seeds.words), dtype=jnp.int32))
+        words = derive(words, Tag.ROW, jnp.arange(len(seeds.words), dtype=jnp.int32))
     return seeds._replace(words=jnp.where(seeds.seeded[:, None], seeds.words, words))
 
 
@@ -110,13 +115,13 @@ def pin_for(requests: Sequence[Request], config: SamplerConfig) -> SamplerConfig
     """The config with the narrowest pin that admits these requests, unless it has a pin already."""
     if config.pin is not False:
         return config
-    rows = [features_of(request) for request in requests]
+    rows = [packed_stages(request) for request in requests]
     shapes = fitted_shapes(rows)
     limits: dict[str, Any] = dict.fromkeys(
         ("max_list_ids", "max_bad_word_tokens", "max_logprob_token_ids"), 8
     )
-    for field, like in shapes.items():
-        if (limit := FEATURES[field].limit) in limits and field != USER_PROCESSORS.field:
+    for like in shapes.values():
+        if (limit := like.limit) in limits:
             id_lists = (leaf for leaf in jax.tree.leaves(like) if leaf.ndim and leaf.dtype == np.int32)
             longest = max((leaf.shape[-1] for leaf in id_lists), default=0)
             limits[limit] = max(limits[limit], round_up_to_power_of_two(longest))
@@ -130,12 +135,12 @@ def pin_for(requests: Sequence[Request], config: SamplerConfig) -> SamplerConfig
         )
     ]
     lists = {
-        row[USER_PROCESSORS.field].kinds: tuple(request.params.logits_processors)
+        own.signatures: tuple(request.params.logits_processors)
         for request, row in zip(requests, rows, strict=True)
-        if USER_PROCESSORS.field in row
+        if isinstance(own := row.get(UserProcessors.field), UserProcessors)
     }
     return config.clone(
-        pin={field for field in shapes if FEATURES[field].pin},
+        pin={field for field, like in shapes.items() if like.pin is not Pin.EVERY},
         processors=tuple(lists.values()),
         max_logprobs=max(counts, default=0),
         **limits,

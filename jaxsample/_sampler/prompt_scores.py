@@ -9,20 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxsample._draw import implementations
-from jaxsample._draw.arithmetic import flush, widen
-from jaxsample._draw.edits import EditedLogits
-from jaxsample._draw.filters import Filters
-from jaxsample._draw.inputs import as_array, checked_logits
-from jaxsample._draw.mesh import AxisNames, Operands, full_width, replicate, run_sharded
-from jaxsample._draw.result import Logprobs, logprobs_of
-from jaxsample._draw.seam import DrawInputs, Randomness, RankingQuery
-from jaxsample._draw.shard import Shard
-from jaxsample._draw.status import Status, fail
+from jaxsample._core.arithmetic import flush, widen
+from jaxsample._core.errors import ParameterError
+from jaxsample._core.pytrees import serializable
+from jaxsample._core.result import Logprobs
+from jaxsample._core.status import Status, fail
+from jaxsample._core.tokens import PAD, to_int32
+from jaxsample._kernels import queries
+from jaxsample._kernels.edits import EditedLogits
+from jaxsample._kernels.interface import RankingQuery, logprobs_of
 from jaxsample._params.config import Implementation, SamplerConfig, check_config
-from jaxsample._params.errors import ParameterError
-from jaxsample._pytrees import serializable
-from jaxsample._tokens import PAD
+from jaxsample._sampler.inputs import as_array, checked_logits
+from jaxsample._sampler.mesh import AxisNames, Operands, full_width, replicate, run_sharded
 
 
 @serializable
@@ -108,63 +106,54 @@ def _score(
     candidates = None if candidates is None else _ids("candidates", candidates, 2, len(logits))
     max_count = min(count, vocab_size)
 
-    def score_rows(part: Operands, shard: Shard) -> ScoredPrompt:
-        tokens, ids = part.per_row
+    def score_rows(part: Operands) -> ScoredPrompt:
+        (tokens, ids), logits = part.per_row, part.logits[:, :vocab_size]
         status = fail(jnp.int32(Status.OK), tokens == PAD, Status.INACTIVE)
         status = fail(status, (tokens < 0) | (tokens >= vocab_size), Status.INVALID_SETTINGS)
         query = RankingQuery(jnp.full_like(tokens, max_count), None, max_count, False, normalize)
-        greedy = Filters.of(vocab_size, jnp.zeros(len(tokens), jnp.float32))
-        inputs = DrawInputs(
-            EditedLogits(part.logits), status, greedy, Randomness(), vocab_size, tokens, query
+        ranking, status = queries.ranking(
+            EditedLogits(part.logits), status, query, vocab_size, implementation, tokens=tokens
         )
-        drawn = implementations.draw(inputs, shard, implementation)
-        assert drawn.ranking is not None
-        ranked = logprobs_of(drawn.ranking, normalize)
-        values = _with_gradient(ranked.values, part.logits, ranked.token_ids, shard, normalize)
+        ranked = logprobs_of(ranking, normalize)
+        values = _with_gradient(ranked.values, logits, ranked.token_ids, normalize)
         logprobs = Logprobs(ranked.token_ids, values, ranked.ranks)
         if ids is None:
-            return ScoredPrompt(logprobs, None, drawn.status)
-        ids = jnp.where(drawn.status[:, None] == 0, ids, PAD)
-        own = shard.max(flush(_columns(widen(jax.lax.stop_gradient(part.logits)), ids, shard, -np.inf)))
-        values = logprobs_of(dataclasses.replace(drawn.ranking, logits=own), normalize).values
-        return ScoredPrompt(
-            logprobs, _with_gradient(values, part.logits, ids, shard, normalize), drawn.status
-        )
+            return ScoredPrompt(logprobs, None, status)
+        ids = jnp.where(status[:, None] == 0, ids, PAD)
+        own = flush(_columns(widen(jax.lax.stop_gradient(logits)), ids, -np.inf))
+        values = logprobs_of(dataclasses.replace(ranking, logits=own), normalize).values
+        return ScoredPrompt(logprobs, _with_gradient(values, logits, ids, normalize), status)
 
     operands = Operands(logits, per_row=replicate((token_ids, candidates), logits))
-    return run_sharded(score_rows, operands, vocab_size=vocab_size, vocab_axis=vocab_axis)
+    return run_sharded(score_rows, operands, vocab_axis=vocab_axis)
 
 
-def _columns(table: jax.Array, ids: jax.Array, shard: Shard, elsewhere: float) -> jax.Array:
-    """The entries of `[R, W]` at some ids `[R, n]`, if this shard has them."""
-    own = jnp.take_along_axis(table, ids - shard.start, axis=1, mode="clip")
-    return jnp.where(shard.owns(ids), own, np.float32(elsewhere))
+def _columns(table: jax.Array, ids: jax.Array, elsewhere: float) -> jax.Array:
+    """The entries of `[R, V]` at some ids `[R, n]`, which may be padding."""
+    found = jnp.take_along_axis(table, ids, axis=1, mode="clip")
+    return jnp.where((ids >= 0) & (ids < table.shape[1]), found, np.float32(elsewhere))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
-def _with_gradient(
-    values: jax.Array, logits: jax.Array, ids: jax.Array, shard: Shard, normalize: bool
-) -> jax.Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _with_gradient(values: jax.Array, logits: jax.Array, ids: jax.Array, normalize: bool) -> jax.Array:
     """The values that the draw found for some ids `[R, n]`, as a function of the logits."""
     return values
 
 
 @_with_gradient.defjvp
 def _gradient(
-    shard: Shard, normalize: bool, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+    normalize: bool, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
 ) -> tuple[jax.Array, jax.Array]:
     (values, logits, ids), change = primals, tangents[1].astype(jnp.float32)
-    result = _columns(change, ids, shard, 0)
+    result = _columns(change, ids, 0)
     if normalize:
-        is_usable = shard.owns(shard.column_ids())[None] & jnp.isfinite(logits)
-        logits = jnp.where(is_usable, logits.astype(jnp.float32), np.finfo(np.float32).min)
-        weights = jnp.exp(logits - shard.max(jax.lax.stop_gradient(logits).max(1, keepdims=True)))
-        result -= (weights / shard.sum(weights.sum(1, keepdims=True)) * change).sum(1, keepdims=True)
-    return values, jnp.where(values > -jnp.inf, shard.sum(result), np.float32(0))
+        logits = jnp.where(jnp.isfinite(logits), logits.astype(jnp.float32), np.finfo(np.float32).min)
+        result -= (jax.nn.softmax(logits) * change).sum(1, keepdims=True)
+    return _with_gradient(*primals, normalize), jnp.where(values > -jnp.inf, result, np.float32(0))
 
 
 def _ids(name: str, ids: jax.Array, rank: int, rows: int) -> jax.Array:
-    if jnp.ndim(ids) != rank or len(ids) != rows or not jnp.issubdtype(ids.dtype, jnp.integer):
+    if jnp.ndim(ids) != rank or len(ids) != rows or (ids.size and not jnp.issubdtype(ids.dtype, jnp.integer)):
         shape = f"[{rows}]" if rank == 1 else f"[{rows}, C]"
         raise ParameterError(name, ..., f"has the type {jax.typeof(ids)}. Pass integer ids {shape}.")
-    return ids.astype(jnp.int32)
+    return to_int32(ids)

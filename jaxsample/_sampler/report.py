@@ -1,88 +1,92 @@
-"""The last step of a call: logprobs, statistics, the processors' states and stops."""
+"""The last step of a call: logprobs, statistics, the stages' states and stops."""
 
 import dataclasses
 
 import jax
 import jax.numpy as jnp
 
-from jaxsample._draw import implementations
-from jaxsample._draw.id_lists import IdLists
-from jaxsample._draw.result import Logprobs, Result, logprobs_of
-from jaxsample._draw.seam import DrawInputs, DrawOutputs, Randomness, RankingQuery
-from jaxsample._features.logprobs import LISTED_LOGPROBS, TOP_LOGPROBS
-from jaxsample._features.repetition_detection import REPETITION_DETECTION
-from jaxsample._features.stops import STOPS
-from jaxsample._params.config import Implementation
-from jaxsample._processors.user_list_feature import USER_PROCESSORS
-from jaxsample._sampler.batch import Batch, column_of
+from jaxsample._core.branching import if_any, select
+from jaxsample._core.result import Logprobs, Result, Stats
+from jaxsample._kernels import queries
+from jaxsample._kernels.interface import DrawInputs, DrawOutputs, Ranking, RankingQuery, logprobs_of
+from jaxsample._kernels.kept_logmass import kept_logmass
+from jaxsample._sampler.batch import Batch, stages_of
 from jaxsample._sampler.rows import Rows
 from jaxsample._sampler.states import states_after
-from jaxsample._sampler.transform import Transformed, masked
+from jaxsample._stages.context import Context
+from jaxsample._stages.plan import Plan
 
 
-def ranking_query(batch: Batch) -> RankingQuery | None:
-    """What the draw is to find for the batch's logprobs. Raw ones may need a pass of their own instead."""
-    query = _query(batch)
-    is_raw_row_gone = query and not query.processed and column_of(batch, USER_PROCESSORS)
-    return None if is_raw_row_gone else query
+def for_a_copy(inputs: DrawInputs) -> DrawInputs:
+    """What to ask of a draw from a changed copy of the logits.
+
+    Raw logprobs and `kept_logmass` describe the logits as they were given, so the report finds them itself.
+    """
+    is_raw = inputs.ranking is not None and not inputs.ranking.processed
+    ranking = None if is_raw else inputs.ranking
+    return dataclasses.replace(inputs, ranking=ranking, with_kept=_may_not_fit(inputs))
 
 
-def report(rows: Rows, transformed: Transformed, drawn: DrawOutputs) -> Result:
+def report(rows: Rows, plan: Plan, inputs: DrawInputs, drawn: DrawOutputs) -> Result:
     return Result(
         drawn.tokens,
         drawn.status,
-        logprobs=_logprobs(rows, drawn),
-        stats=drawn.stats if rows.batch.config.stats else None,
-        processor_state=states_after(rows, transformed.processor_state, drawn),
+        logprobs=_logprobs(rows, plan, inputs, drawn),
+        stats=_stats(plan, inputs, drawn) if rows.batch.config.stats else None,
+        processor_state=states_after(rows, plan.states, drawn),
     )
 
 
-def is_finished(
-    batch: Batch,
-    prompt: IdLists | None,
-    output: IdLists,
-    is_wanted: jax.Array,
-    implementation: Implementation | None,
-) -> jax.Array:
-    """Whether each output is over, as far as the device can tell: by anything but a stop string."""
-    finished = jnp.zeros_like(is_wanted)
-    if stops := column_of(batch, STOPS):
-        finished |= stops.data.is_met(output, batch.config.max_model_len - (prompt.length if prompt else 0))
-    if repetition := column_of(batch, REPETITION_DETECTION):
-        finished |= repetition.data.is_met(output, is_wanted & repetition.used, implementation)
-    return finished & is_wanted
+def is_finished(batch: Batch, context: Context) -> jax.Array:
+    """Which of the context's outputs are over, as far as the device can tell: it sees no stop string."""
+    finished = jnp.zeros_like(context.used)
+    for used, stage in stages_of(batch):
+        if (is_over := stage.is_finished(context.only_if(used))) is not None:
+            finished |= is_over & used
+    return finished & context.used
 
 
-def _query(batch: Batch) -> RankingQuery | None:
-    top, listed = column_of(batch, TOP_LOGPROBS), column_of(batch, LISTED_LOGPROBS)
-    if not top and not listed:
-        return None
-    count = jnp.full(len(batch.active), -1, jnp.int32)
-    if listed:
-        count = jnp.where(listed.used, 0, count)
-    if top:
-        count = jnp.where(top.used, top.data.count, count)
-    mode = batch.config.logprobs_mode
-    return RankingQuery(
-        count,
-        jnp.asarray(listed.data) if listed else None,
-        max_count=top.data.max_count if top else 0,
-        processed=mode.startswith("processed"),
-        normalize=mode.endswith("logprobs"),
-    )
+def _may_not_fit(inputs: DrawInputs) -> bool:
+    return inputs.max_kept is not None and inputs.max_kept < inputs.vocab_size
 
 
-def _logprobs(rows: Rows, drawn: DrawOutputs) -> Logprobs | None:
-    query, ranking = _query(rows.batch), drawn.ranking
+def _temperature(inputs: DrawInputs, drawn: DrawOutputs) -> jax.Array:
+    return inputs.filters.temperature if drawn.temperature is None else drawn.temperature
+
+
+def _stats(plan: Plan, inputs: DrawInputs, drawn: DrawOutputs) -> Stats | None:
+    stats = drawn.stats
+    if plan.raw is None or not _may_not_fit(inputs):
+        return stats
+    assert stats is not None and drawn.kept is not None and inputs.max_kept is not None
+    given, kept = (x[:, : inputs.vocab_size] for x in (plan.raw.values, drawn.kept))
+    is_too_large, zeros = stats.num_kept > inputs.max_kept, jnp.zeros_like(stats.logprob)
+    logmass = if_any(is_too_large, lambda: kept_logmass(given, kept, _temperature(inputs, drawn)), zeros)
+    return dataclasses.replace(stats, kept_logmass=jnp.where(is_too_large, logmass, zeros))
+
+
+def _logprobs(rows: Rows, plan: Plan, inputs: DrawInputs, drawn: DrawOutputs) -> Logprobs | None:
+    config, query, ranking = rows.batch.config, inputs.ranking, drawn.ranking
     if query is None:
         return None
-    if ranking is None:  # The draw saw a copy that users' processors had changed.
-        config, greedy = rows.batch.config, jnp.zeros_like(rows.filters.is_random)
-        filters = dataclasses.replace(rows.filters, is_random=greedy)
-        raw = DrawInputs(
-            masked(rows), drawn.status, filters, Randomness(), config.vocab_size, drawn.tokens, query
+    if ranking is None:
+        assert plan.raw is not None
+        ranking, status = queries.ranking(
+            plan.raw, drawn.status, query, config.vocab_size, config.implementation, tokens=drawn.tokens
         )
-        ranking = implementations.draw(raw, rows.context.shard, config.implementation).ranking
-    assert ranking is not None
-    temperature = rows.filters.temperature if drawn.temperature is None else drawn.temperature
-    return logprobs_of(ranking, query.normalize, temperature if query.processed else None)
+        # A row with no finite logit fails here, although a forced token or a processor may have served it.
+        is_empty = (status != drawn.status) & (query.count >= 0)
+        ranking = select(is_empty, _ranking_of_empty_rows(drawn.tokens, query), ranking)
+    logprobs = logprobs_of(ranking, query.normalize, _temperature(inputs, drawn) if query.processed else None)
+    # Normalizing a row with no finite logit gives NaN.
+    values = jnp.where(ranking.logits == -jnp.inf, -jnp.inf, logprobs.values)
+    return dataclasses.replace(logprobs, values=values)
+
+
+def _ranking_of_empty_rows(tokens: jax.Array, query: RankingQuery) -> Ranking:
+    """Where every logit is -inf, there are no first tokens, and ids are ranked in their own order."""
+    nothing = query.nothing()
+    ids = nothing.ids.at[:, 0].set(tokens)
+    if query.listed is not None:
+        ids = ids.at[:, 1 : 1 + query.listed.shape[1]].set(query.listed)
+    return dataclasses.replace(nothing, ids=ids, ranks=ids + 1)

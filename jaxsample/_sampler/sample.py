@@ -4,14 +4,14 @@ import jax
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxsample._draw.inputs import as_array
-from jaxsample._draw.processor_state import ProcessorState
-from jaxsample._draw.result import Result
+from jaxsample._core.processor_state import ProcessorState
+from jaxsample._core.result import Result
+from jaxsample._core.tokens import Tokens
 from jaxsample._sampler.arguments import RequestTable, StepArrays
 from jaxsample._sampler.batch import Batch
+from jaxsample._sampler.inputs import as_array
 from jaxsample._sampler.pipeline import process_rows, sample_rows
 from jaxsample._sampler.rows import run_on_rows
-from jaxsample._tokens import Tokens
 
 
 def sample(

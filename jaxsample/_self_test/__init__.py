@@ -1,91 +1,88 @@
-"""`python -m jaxsample --self-test`: whether each implementation gives the right tokens, and how fast."""
+"""`python -m jaxsample --self-test` and `--report`: whether each implementation is right, and how fast.
 
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from typing import TypeVar
+`plan.py` lists the jobs, which are in `checks.py` and `speed.py`. Each runs in a process of its own, and this
+module prints their results as Markdown. It never starts a JAX backend, which would hold the chip.
+"""
 
-import jax
+import functools
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
 
-import jaxsample as js
-from jaxsample._draw import implementations, native
-from jaxsample._params.config import Implementation
-from jaxsample._params.errors import shorten
-from jaxsample._self_test import speed
-from jaxsample._self_test.cases import all_cases
-from jaxsample._self_test.checks import behind_a_head, checksums, difference, golden
+from jaxsample._self_test import machine
+from jaxsample._self_test.checks import Check
+from jaxsample._self_test.isolation import Crash, isolated
+from jaxsample._self_test.plan import PLANS, Job, jobs, version
+from jaxsample._self_test.speed import FLOOR, REQUESTS, Time
 
-T = TypeVar("T")
-
-_RANDOM_SALTS = (1, 2, 3)
+_OUR_SHARE = 4  # A job of ours may take as long as so many peers' jobs.
+_say = functools.partial(print, flush=True)
 
 
-def main() -> int:
-    """Prints each check and then the times. Returns 0 if all checks pass, else 1."""
-    device = jax.devices()[0]
-    print(f"jax {jax.__version__} on {jax.default_backend()} ({device.device_kind})")
-    names = _report_implementations(_platform(device))
-    with ThreadPoolExecutor(8) as pool:  # Compiling takes most of the time, and runs in parallel.
-        failures = _print_check("bits of the arithmetic", difference(checksums(), golden()["arithmetic"]))
-        passed: list[Implementation] = []
-        for name in names:
-            print(f"\nThe {name} implementation:", flush=True)
-            own = sum(_print_check(*check) for check in _checks(pool, name))
-            failures, passed = failures + own, passed + [name] * (own == 0)
-        print(f"\nChecks that failed: {failures}." if failures else "\nAll checks passed.", flush=True)
-        times = speed.times(pool, passed or ["xla"])
-    print(f"\nsample, on synthetic float32 {list(speed.SHAPE)}:")
-    for label, seconds in times.items():
-        print(f"  {label:<30}{seconds * 1e3:9.3f} ms{seconds / times[speed.FLOOR]:8.1f} x the floor")
+def main(size: str = "self-test") -> int:
+    """Prints the report for one of `PLANS`. Returns 0 if all checks pass, else 1."""
+    plan, start = PLANS[size], time.monotonic()
+    _say(f"### jaxsample {version('jaxsample')}\n\n```text")
+    *_, found = isolated(machine.look, plan.seconds)
+    if isinstance(found, Crash):
+        _say(f"FAILED  JAX found no device: {found.cause}", *found.last_lines, "```", sep="\n")
+        return 1
+    _say(*found.description, sep="\n")
+    deadline = None if plan.seconds is None else start + plan.seconds
+    failures, times = run_jobs(list(jobs(plan, found)), deadline)
+    _say(f"\nChecks that failed: {failures}." if failures else "\nAll checks passed.")
+    _say(f"```\n\nMicroseconds for a call on synthetic float32 logits of {plan.workload.vocab_size:,} ids.")
+    _say(f"In brackets is the multiple of `{FLOOR}` on the same devices, in the same process.\n")
+    _say(*table(times), f"\nAll this took {time.monotonic() - start:.0f} s.", sep="\n")
     return int(failures > 0)
 
 
-def _platform(device: jax.Device) -> str:
-    """The name that programs are lowered for."""
-    if device.platform != "gpu":
-        return device.platform
-    return "cuda" if "cuda" in device.client.platform_version.lower() else "rocm"
+def run_jobs(waiting: Sequence[Job], deadline: float | None) -> tuple[int, dict[str, list[Time]]]:
+    """Prints each check as it comes. Gives the number of failures, and each job's times."""
+    failures, times = 0, {job.name: list[Time]() for job in waiting}
+    for index, job in enumerate(waiting):
+        _say(f"\n{job.name}:")
+        seconds = None if deadline is None else (deadline - time.monotonic()) * _share(waiting[index:])
+        for result in isolated(job.run, seconds):
+            if isinstance(result, Time):
+                times[job.name].append(result)
+            elif isinstance(result, Check):
+                name, fault = result
+                failures += fault is not None
+                _say(f"  FAILED  {name}: {fault}" if fault else f"  ok      {name}")
+            else:
+                failures += job.is_ours
+                _say(f"  {'FAILED' if job.is_ours else 'cut off':8}{result.cause}")
+                for line in result.last_lines:
+                    _say(f"          {line}")
+        _say(f"  calls timed: {len(times[job.name])}")
+    return failures, times
 
 
-def _report_implementations(platform: str) -> list[Implementation]:
-    """Says which implementation is the default, and why any other cannot run. Returns those that can."""
-    default = implementations.default_for(platform)
-    print(f"implementation: {default}" + (f" ({native.instruction_set()})" if default == "native" else ""))
-    reasons = {name: implementations.why_unavailable(name, platform) for name in implementations.NAMES}
-    for name, reason in reasons.items():
-        if reason:
-            print(f"  {name} is not available: {reason.rstrip('.')}.")
-    return sorted((name for name, reason in reasons.items() if not reason), key=lambda name: name != default)
+def table(times: dict[str, list[Time]]) -> Iterator[str]:
+    """The lines of a table with a column for each job, and a dash for what it did not time."""
+    cells: dict[tuple[str, int], dict[str, str]] = {}
+    for name, own in times.items():
+        for each in own:
+            row = cells.setdefault((each.request, each.rows), {FLOOR: _figure(each.floor_seconds * 1e6)})
+            row[name] = f"{_figure(each.seconds * 1e6)} ({_figure(each.seconds / each.floor_seconds)})"
+    names = [FLOOR, *times]
+    keys = sorted(cells, key=lambda key: (list(REQUESTS).index(key[0]), key[1]))
+    rows = [["Request", "Batch", *names]]
+    rows += [[key[0], str(key[1]), *(cells[key].get(name, "-") for name in names)] for key in keys]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+
+    def line(texts: Iterable[str]) -> str:
+        return "| " + " | ".join(text.ljust(width) for text, width in zip(texts, widths, strict=True)) + " |"
+
+    return map(line, [rows[0], ["-" * width for width in widths], *rows[1:]])
 
 
-def _print_check(name: str, fault: str | None) -> int:
-    print(f"  FAILED  {name}: {fault}" if fault else f"  ok      {name}", flush=True)
-    return int(fault is not None)
+def _share(waiting: Sequence[Job]) -> float:
+    """The part of the remaining time that the first job may take. One that hangs leaves time for the rest."""
+    own, *others = (_OUR_SHARE if job.is_ours else 1 for job in waiting)
+    return 2 * own / (2 * own + sum(others))
 
 
-def _checks(pool: Executor, implementation: Implementation) -> Iterator[tuple[str, str | None]]:
-    """Each check's name, and its fault if it has one."""
-
-    def start(f: Callable[..., T], *arguments: object) -> Future[T]:
-        def run() -> T:
-            with implementations.preferred(implementation):
-                return f(*arguments)
-
-        return pool.submit(run)
-
-    def fault(runs: list[Future], expected: list[int]) -> str | None:
-        try:
-            return difference([token for run in runs for token in run.result().tolist()], expected)
-        except Exception as error:  # A kernel that has never met this chip may not compile.
-            return f"{type(error).__name__}: {shorten(str(error))}"
-
-    frozen = all_cases()
-    plain = {name: start(case.tokens) for name, case in frozen.items()}
-    heads = {name: start(behind_a_head, case) for name, case in frozen.items() if "bfloat16" in name}
-    for way, runs in {"golden": plain, "golden, closed over and behind a head": heads}.items():
-        for name, run in runs.items():
-            yield f"{way}: {name}", fault([run], golden()[name])
-    others = [all_cases(salt) for salt in _RANDOM_SALTS]
-    for name in frozen:
-        actual = [start(cases[name].tokens) for cases in others]
-        expected = [token for cases in others for token in cases[name].tokens(js.reference).tolist()]
-        yield f"against the reference: {name}", fault(actual, expected)
+def _figure(value: float) -> str:
+    return f"{value:,.{max(1 - math.floor(math.log10(value)), 0)}f}"

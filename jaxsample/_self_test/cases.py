@@ -5,13 +5,14 @@ With salt 0 they are the golden cases, and frozen. Other salts give other values
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
 import jaxsample as js
+from jaxsample._params.config import Implementation
 from jaxsample.reference._noise import murmur3
 
 
@@ -23,9 +24,20 @@ class Case:
     logits: np.ndarray
     arguments: dict[str, Any]
 
+    def on(self, implementation: Implementation) -> Self:
+        """The same call, with the implementation named."""
+        changes: dict[str, Any] = {"implementation": implementation}
+        if self.function == "sample":
+            batch = self.arguments["batch"]
+            changes = {"batch": dataclasses.replace(batch, config=batch.config.clone(**changes))}
+        return dataclasses.replace(self, arguments=self.arguments | changes)
+
+    def result(self, library: Any = js) -> js.Result:
+        return getattr(library, self.function)(logits=self.logits, **self.arguments)
+
     def tokens(self, library: Any = js) -> Any:
         """The tokens that `jaxsample` or its reference gives, with the negated status for a failed row."""
-        result = getattr(library, self.function)(logits=self.logits, **self.arguments)
+        result = self.result(library)
         return result.tokens - result.status
 
 
@@ -155,6 +167,20 @@ def _repeats(salt: int, rows: int, size: int) -> Case:
         "output": js.Tokens.from_lists([ids[20 : 20 + row % 51] for row, ids in enumerate(histories)]),
     }
     return Case("sample", table, arguments)
+
+
+def reports_case(salt: int) -> Case:
+    """Filters in each row's own order, with processed logprobs and statistics. It has no golden tokens."""
+    rows, size = 48, 20_001
+    orders = [None, ["top_k", "top_p", "min_p"], ["top_p"], ["temperature", "top_p", "top_k"]]
+    columns = _settings(salt, rows) | {"filter_order": _pick(salt, 40, rows, orders)}
+    requests = [
+        js.SamplingParams(seed=salt + row, logprobs=3, **{name: own[row] for name, own in columns.items()})
+        for row in range(rows)
+    ]
+    config = js.SamplerConfig(vocab_size=size, logprobs_mode="processed_logprobs", stats=True, max_kept=8)
+    arguments = {"batch": js.compile_params(requests, config), "position": 0}
+    return Case("sample", made_up_logits(salt, rows, size), arguments)
 
 
 def all_cases(salt: int = 0) -> dict[str, Case]:

@@ -9,7 +9,7 @@ import numpy as np
 import pydantic
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 
-from jaxsample._params.errors import ParameterError
+from jaxsample._core.errors import ParameterError
 
 Weights = Callable[..., jax.Array]
 """`weights(name, *shape)` gives the checkpoint's tensor of that name, which has that shape."""

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxsample._core.tokens import PAD, Tokens
 from jaxsample._params.config import SamplerConfig
-from jaxsample._text.tokenizer import Tokenizer
+from jaxsample._tokenizer.tokenizer import Tokenizer
 from jaxsample.demo.checkpoint import LlamaConfig, Weights
 
 # A GPU's default would round the operands of float32 products to ten bits.
@@ -135,6 +136,30 @@ class Llama(nnx.Module):
         self, cache: list[LayerCache], tokens: jax.Array, positions: jax.Array
     ) -> tuple[jax.Array, list[LayerCache]]:
         """Maps tokens and positions `[B, T]` to logits `[B, T, V]` and the updated cache."""
+        hidden, cache = self._read(cache, tokens, positions)
+        return linear(hidden, self._head), cache
+
+    def hidden_states(self, tokens: Tokens) -> jax.Array:
+        """Maps whole sequences `[B, T]` to the states `[B, T, D]` that `output_head` turns into logits.
+
+        The state at a position scores the token after it. Those at padding are finite, and mean nothing.
+        """
+        rows, length = tokens.ids.shape
+        positions = jnp.where(tokens.mask, jnp.arange(length, dtype=jnp.int32)[None], PAD)
+        return self._read(self.init_cache(rows, length), jnp.asarray(tokens.ids), positions)[0]
+
+    @property
+    def output_head(self) -> jax.Array:
+        """`[D, V]`: the logits are `hidden_states(tokens) @ output_head`."""
+        return self._head[...].T
+
+    @property
+    def _head(self) -> nnx.Param:
+        return self.embedding if self.head is None else self.head
+
+    def _read(
+        self, cache: list[LayerCache], tokens: jax.Array, positions: jax.Array
+    ) -> tuple[jax.Array, list[LayerCache]]:
         x = self.embedding[...].at[tokens].get(mode="clip")
         angles = positions[..., None, None].astype(jnp.float32) * self.config.rotary_frequencies()
         cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
@@ -142,5 +167,4 @@ class Llama(nnx.Module):
         for layer, layer_cache in zip(self.layers, cache, strict=True):
             x, layer_cache = layer(layer_cache, x, positions, cos, sin)
             updated.append(layer_cache)
-        x = rms_norm(x, self.norm, self.config.rms_norm_eps)
-        return linear(x, self.embedding if self.head is None else self.head), updated
+        return rms_norm(x, self.norm, self.config.rms_norm_eps), updated

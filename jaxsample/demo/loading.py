@@ -9,21 +9,22 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxsample._extras import import_extra
+from jaxsample._core.errors import ParameterError
+from jaxsample._core.extras import import_extra
+from jaxsample._core.one_line import one_line
 from jaxsample._params.config import SamplerConfig
-from jaxsample._params.errors import ParameterError
-from jaxsample._params.generation_config import eos_token_ids
 from jaxsample._params.json_text import parse_json
-from jaxsample._text.hub import model_folder, read_file
-from jaxsample._text.one_line import one_line
-from jaxsample._text.tokenizer import load_tokenizer
-from jaxsample.demo.checkpoint import Refusal, Weights, read_architecture
+from jaxsample._requests.generation_config import eos_token_ids
+from jaxsample._tokenizer.hub import check_cached, model_folder, read_file
+from jaxsample._tokenizer.tokenizer import Tokenizer, load_tokenizer, read_generation_config
+from jaxsample.demo.checkpoint import LlamaConfig, Refusal, Weights, read_architecture
 
 if TYPE_CHECKING:
     from jaxsample.demo.llama import Llama
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+_SETTINGS = ("config.json", "generation_config.json", "tokenizer.json")
 _INDEX = "model.safetensors.index.json"
 
 
@@ -35,34 +36,50 @@ def load_model(name_or_folder: str | os.PathLike = DEFAULT_MODEL, dtype: DTypeLi
             safetensors weights.
         dtype: Of the weights, the cache and the logits: float32, bfloat16 or float16.
 
+    Returns:
+        A `Model`. For training, its `hidden_states(tokens)` maps `Tokens` `[B, T]` to `[B, T, D]`, and its
+        `output_head` is `[D, V]`.
+
     Raises:
         ParameterError: If the model is not found, or is of another kind. Its config is checked before
             its weights are downloaded.
     """
-
-    def refusal(fault: str) -> ParameterError:
-        rule = f"{fault}. Use a Llama, Qwen2 or Qwen3 with safetensors weights, such as {DEFAULT_MODEL}."
-        return ParameterError("model", os.fspath(name_or_folder), rule)
-
     if not any(dtype in (name, jnp.dtype(name)) for name in ("float32", "bfloat16", "float16")):
         raise ParameterError("dtype", dtype, "must be float32, bfloat16 or float16.")
     import_extra("safetensors", "demo")
     from jaxsample.demo.llama import Llama  # Not before: NNX needs the JAX that the extra asks for.
 
-    folder = model_folder(name_or_folder, ["config.json", "tokenizer.json", _INDEX])
-    entries = _read(folder / "config.json", refusal)
-    config = read_architecture(entries, refusal)
-    tokenizer = load_tokenizer(name_or_folder) if (folder / "tokenizer.json").exists() else None
-    sampler_config = SamplerConfig(
-        vocab_size=config.vocab_size,
-        eos_token_ids=tokenizer.eos_token_ids if tokenizer else eos_token_ids(entries),
-        max_model_len=config.max_position_embeddings,
-    )
+    folder, config, sampler_config, tokenizer = load_settings(name_or_folder)
+    refusal = functools.partial(_refusal, name_or_folder)
     files = _weight_files(folder, refusal)
     folder = model_folder(name_or_folder, files)
     return Llama(
         config, _open_weights([folder / name for name in files], dtype, refusal), sampler_config, tokenizer
     )
+
+
+def load_settings(
+    name_or_folder: str | os.PathLike,
+) -> tuple[Path, LlamaConfig, SamplerConfig, Tokenizer | None]:
+    """A model's folder, and all of the model but its weights, which take far longer to fetch and read."""
+    refusal = functools.partial(_refusal, name_or_folder)
+    folder = model_folder(name_or_folder, [*_SETTINGS, _INDEX])
+    has_weights = (folder / "model.safetensors").exists()
+    check_cached(name_or_folder, folder, _SETTINGS if has_weights else [*_SETTINGS, _INDEX])
+    entries = _read(folder / "config.json", refusal)
+    config = read_architecture(entries, refusal)
+    tokenizer = load_tokenizer(name_or_folder) if os.path.lexists(folder / "tokenizer.json") else None
+    sampler_config = SamplerConfig(
+        vocab_size=config.vocab_size,
+        eos_token_ids=tokenizer.eos_token_ids if tokenizer else eos_token_ids(read_generation_config(folder)),
+        max_model_len=config.max_position_embeddings,
+    )
+    return folder, config, sampler_config, tokenizer
+
+
+def _refusal(name_or_folder: str | os.PathLike, fault: str) -> ParameterError:
+    rule = f"{fault}. Use a Llama, Qwen2 or Qwen3 with safetensors weights, such as {DEFAULT_MODEL}."
+    return ParameterError("model", os.fspath(name_or_folder), rule)
 
 
 def _read(path: Path, refusal: Refusal) -> dict[str, Any]:

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxsample._draw.processor_state import ProcessorState
-from jaxsample._draw.status import Status
+from jaxsample._core.processor_state import ProcessorState
+from jaxsample._core.status import Status
 from jaxsample._generation.inputs import read_count
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._text.detokenizer import Detokenizer
-from jaxsample._text.tokenizer import AnyTokenizer, backend_of
+from jaxsample._streams.detokenizer import Detokenizer
+from jaxsample._tokenizer.tokenizer import AnyTokenizer, backend_of
 from jaxsample.plot._explanation import Explanation, Method
 from jaxsample.plot._records import Candidate, Stage, gumbel_terms
 from jaxsample.plot._step import Snapshot, Step, check_params, run_step

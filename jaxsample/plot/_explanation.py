@@ -3,7 +3,7 @@
 import dataclasses
 from typing import TYPE_CHECKING, Literal
 
-from jaxsample._draw.status import Status
+from jaxsample._core.status import Status
 from jaxsample.plot._explanation_figure import draw_explanation
 from jaxsample.plot._figures import GivenAxes, Pictured
 from jaxsample.plot._labels import assignment, call, percent, table

@@ -6,8 +6,8 @@ import textwrap
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from jaxsample._extras import import_extra
-from jaxsample._params.errors import ParameterError
+from jaxsample._core.errors import ParameterError
+from jaxsample._core.extras import import_extra
 from jaxsample.plot._labels import escape
 
 if TYPE_CHECKING:

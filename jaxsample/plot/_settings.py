@@ -8,31 +8,31 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from jaxsample._params.errors import quote
+from jaxsample._core.errors import quote
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._processors.built_in import BuiltInProcessor
-from jaxsample._processors.functions import Function, name_of, unwrap
-from jaxsample._processors.on_host import OnHost
-from jaxsample._processors.stateful import Stateful
+from jaxsample._stages.built_in import BuiltInProcessor
+from jaxsample._stages.custom.functions import Function, name_of, unwrap
+from jaxsample._stages.custom.on_host import OnHost
+from jaxsample._stages.custom.stateful import Stateful
+from jaxsample._stages.penalty_window import PENALTIES, PenaltyWindow
+from jaxsample._stages.registry import STAGES
 
 # A value that is not a number is held as a short text.
 Settings = dict[str, float | str]
 
-# The fields that a stage reads beside the one that it is named after.
-_OTHER_FIELDS = {
-    "bad_words": ("bad_words_token_ids",),
-    "dry_multiplier": ("dry_base", "dry_allowed_length", "dry_penalty_last_n"),
-    "dynatemp_range": ("dynatemp_exponent", "temperature"),
-    "xtc_probability": ("xtc_threshold",),
-    "mirostat": ("mirostat_tau", "mirostat_eta"),
-}
 _MOST_ELEMENTS, _MOST_CHARACTERS = 4, 40
 
 
 def field_settings(stage: str, params: SamplingParams) -> Settings:
-    """The fields that one of the sampler's own stages reads. The masks have none."""
-    values = {name: getattr(params, name, None) for name in (stage, *_OTHER_FIELDS.get(stage, ()))}
-    return {name: _brief(value) for name, value in values.items() if value not in (None, [])}
+    """The field that names one of the sampler's own stages, and the numbers that tune it. A mask has none."""
+    names = [stage, *(STAGES[stage].request_fields.values() if stage in STAGES else ())]
+    names += [PenaltyWindow.field] if STAGES.get(stage) in PENALTIES else []
+    values = {name: getattr(params, name, None) for name in names}
+    return {
+        name: _brief(value)
+        for name, value in values.items()
+        if isinstance(value, int | float) or (value and name.startswith(stage))
+    }
 
 
 def processor_name(processor: BuiltInProcessor) -> str:

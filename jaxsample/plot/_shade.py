@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from itertools import starmap
 from typing import TypeVar
 
-from jaxsample._params.errors import ParameterError
-from jaxsample._text.logprobs import Position
-from jaxsample._text.outputs import CompletionOutput, RequestOutput
+from jaxsample._core.errors import ParameterError
+from jaxsample._streams.logprobs import Position
+from jaxsample._streams.outputs import CompletionOutput, RequestOutput
 from jaxsample.plot._labels import escape, percent, table, token_label
 
 _DARKEST = math.log(0.001)

@@ -8,19 +8,19 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxsample._draw.masks import mask_words
-from jaxsample._draw.processor_state import ProcessorState
-from jaxsample._draw.status import Status
+from jaxsample._core.errors import ParameterError
+from jaxsample._core.masks import mask_words
+from jaxsample._core.processor_state import ProcessorState
+from jaxsample._core.status import Status
+from jaxsample._core.tokens import Tokens, token_array
 from jaxsample._params.config import SamplerConfig
-from jaxsample._params.errors import ParameterError
-from jaxsample._params.internal import unchecked_clone
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._processors.built_in import BuiltInProcessor
-from jaxsample._processors.chain import flatten
+from jaxsample._params.validated import unchecked_clone
 from jaxsample._sampler.compile import compile_params
 from jaxsample._sampler.sample import process
-from jaxsample._text.tokenizer import AnyTokenizer
-from jaxsample._tokens import Tokens, token_array
+from jaxsample._stages.built_in import BuiltInProcessor
+from jaxsample._stages.custom.chain import flatten
+from jaxsample._tokenizer.tokenizer import AnyTokenizer
 from jaxsample.plot._settings import Settings, field_settings, processor_name, processor_settings
 from jaxsample.reference._arithmetic import Floats
 from jaxsample.reference._draw import checked_logits
@@ -120,7 +120,7 @@ def run_step(
 def _name_processors(snapshots: list[Snapshot], request: Request, params: SamplingParams) -> None:
     """Finds the request's own processors by their place, since one may have the name of a field."""
     later_fields = STAGES[STAGES.index("logits_processors") + 1 :]
-    end = len(snapshots) - sum(request.feature(field) is not None for field in later_fields)
+    end = len(snapshots) - sum(request.stage(field) is not None for field in later_fields)
     processors = flatten(params.logits_processors)
     for place, processor in enumerate(processors, end - len(processors)):
         snapshots[place] = snapshots[place]._replace(stage=processor_name(processor), processor=processor)

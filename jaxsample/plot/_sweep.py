@@ -9,14 +9,14 @@ import numpy as np
 import scipy.special
 from jax.typing import ArrayLike
 
-from jaxsample._draw.processor_state import ProcessorState
-from jaxsample._draw.status import Status
+from jaxsample._core.errors import ParameterError
+from jaxsample._core.processor_state import ProcessorState
+from jaxsample._core.status import Status
 from jaxsample._params.config import SamplerConfig
-from jaxsample._params.errors import ParameterError
-from jaxsample._params.sampling import SamplingParams
-from jaxsample._processors.chain import flatten
-from jaxsample._processors.functions import Processor
-from jaxsample._text.tokenizer import AnyTokenizer
+from jaxsample._params.sampling import Processor, SamplingParams
+from jaxsample._params.validated import unchecked_clone
+from jaxsample._stages.custom.chain import flatten
+from jaxsample._tokenizer.tokenizer import AnyTokenizer
 from jaxsample.plot._figures import GivenAxes, Pictured
 from jaxsample.plot._labels import assignment, call, percent, table
 from jaxsample.plot._settings import Settings, processor_name, processor_settings
@@ -190,6 +190,8 @@ def _measure(run: Callable[[SamplingParams], Step], params: SamplingParams) -> _
     model, *stages = (snapshot for snapshot in step.snapshots if snapshot.processor is None)
     for stage in stages:
         fields |= stage.settings(params)
+    if params.filter_order:
+        fields["filter_order"] = f"[{', '.join(params.filter_order)}]"
     if step.request.user_list and step.request.user_list.packed.takes_key:
         fields["seed"] = params.seed or 0
     masks = [stage.stage for stage in stages if not stage.settings(params)]
@@ -201,9 +203,9 @@ def _outcomes(params: SamplingParams) -> Iterator[tuple[float, SamplingParams]]:
     """The request with XTC's coin settled each way that it can fall, and the chance of that."""
     chance = params.xtc_probability
     if chance < 1:
-        yield 1 - chance, params.clone(xtc_probability=0)
+        yield 1 - chance, unchecked_clone(params, xtc_probability=0.0)
     if chance > 0:
-        yield chance, params.clone(xtc_probability=1)
+        yield chance, unchecked_clone(params, xtc_probability=1.0)
 
 
 def _fixed(swept: Swept, params: SamplingParams, points: Sequence[_Point]) -> tuple[str, ...]:

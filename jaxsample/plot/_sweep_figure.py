@@ -1,11 +1,11 @@
 """The figure of a sweep: a panel for the tokens kept, one for their mass and one for the entropy."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxsample._extras import import_extra
+from jaxsample._core.extras import import_extra
 from jaxsample.plot._figures import (
     BLUE,
     CHARACTER,
@@ -25,6 +25,12 @@ if TYPE_CHECKING:
 _WIDTH = 9.0
 _TITLES = ("tokens kept", "model's probability kept", "entropy in bits")
 _DASHES = {"off": "--", "greedy": ":", "all": "-."}
+_UNDER_THE_AXIS: dict[str, Any] = {
+    "loc": "upper center",
+    "bbox_to_anchor": (0.5, 0),
+    "borderaxespad": 4,
+    "frameon": False,
+}
 
 
 def draw_sweep(
@@ -41,7 +47,7 @@ def draw_sweep(
     """
     if axes is None:
         title = wrap(caption, int(_WIDTH / CHARACTER))
-        figure = new_figure(_WIDTH, 2.5 + 0.2 * len(title))
+        figure = new_figure(_WIDTH, 2.5 + 0.2 * len(title) + 0.2 * len(set(special) - {""}))
         figure.suptitle("\n".join(title), x=0.01, ha="left", fontsize=10, **LITERAL)
         _, panels = panels_of(figure.subplots(1, 3, sharex=True), 3)
     else:
@@ -71,7 +77,8 @@ def draw_sweep(
         panel.spines[["top", "right"]].set_visible(False)
         panel.grid(alpha=0.25)
     if label or any(special):
-        for text in first.legend(fontsize=8).get_texts():
+        # Our own figure has room under the axis, where the legend cannot meet a curve.
+        for text in first.legend(fontsize=8, **(_UNDER_THE_AXIS if axes is None else {})).get_texts():
             text.set(**LITERAL)
     return figure
 

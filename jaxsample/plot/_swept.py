@@ -1,46 +1,27 @@
 """What a sweep varies: a field of the request, or an argument of a processor."""
 
-import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jaxsample import processors
-from jaxsample._params.errors import ParameterError
-from jaxsample._params.sampling import SamplingParams
-from jaxsample._processors.built_in import BuiltInProcessor
-from jaxsample._processors.chain import flatten
-from jaxsample._processors.functions import Processor
+from jaxsample._core.errors import ParameterError
+from jaxsample._params.filter_order import OFF_WHEN_GREEDY
+from jaxsample._params.sampling import Processor, SamplingParams
+from jaxsample._params.validated import field_default
+from jaxsample._stages.built_in import BuiltInProcessor
+from jaxsample._stages.custom.chain import flatten
 from jaxsample.plot._settings import Settings, processor_name, processor_settings
 
 # The values that switch a field to another behaviour, and so are no point on its curve. A value that is
 # merely neutral, such as a temperature of 1 or a penalty of 0, does lie on the curve.
-_SPECIAL: dict[str, dict[float, str]] = {
+_FILTERS_OFF = {name: {field_default(SamplingParams, name): "off"} for name in OFF_WHEN_GREEDY}
+_SPECIAL: dict[str, dict[float, str]] = _FILTERS_OFF | {
     "temperature": {0: "greedy"},
     "top_k": {0: "off", -1: "off"},
-    "top_p": {1: "off"},
-    "min_p": {0: "off"},
     "thinking_token_budget": {-1: "off"},
     "no_repeat_ngram_size": {0: "off"},
     "dry_penalty_last_n": {0: "off", -1: "all"},
-    "top_n_sigma": {0: "off"},
-    "typical_p": {1: "off"},
-    "epsilon_cutoff": {0: "off"},
-    "eta_cutoff": {0: "off"},
-    "xtc_probability": {0: "off"},
-    "mirostat": {0: "off"},
-}
-# The field that each built-in processor's first argument stands for.
-_FIELDS: dict[type, str] = {
-    processors.Temperature: "temperature",
-    processors.TopK: "top_k",
-    processors.TopP: "top_p",
-    processors.MinP: "min_p",
-    processors.TopNSigma: "top_n_sigma",
-    processors.Typical: "typical_p",
-    processors.Epsilon: "epsilon_cutoff",
-    processors.Eta: "eta_cutoff",
-    processors.XTC: "xtc_probability",
+    "penalty_last_n": {0: "off", -1: "all"},
 }
 
 
@@ -73,7 +54,12 @@ def sweep_processor(make: Callable[..., Processor], values: Sequence[float], par
     fixed = {
         key: settings[0][key] for key, column in columns.items() if key != name and len(set(column)) == 1
     }
-    fields = {_first_argument(part): _FIELDS[type(part)] for part in made[0] if type(part) in _FIELDS}
+    fields = {
+        f"{processor_name(part)}.{attribute}": field
+        for part in made[0]
+        for attribute, field in part.request_fields.items()
+        if field == part.field
+    }
     return Swept(name, requests, _special(fields.get(name, ""), values), fixed)
 
 
@@ -101,7 +87,3 @@ def _qualified_settings(parts: Sequence[BuiltInProcessor]) -> Settings:
         for part in parts
         for name, value in processor_settings(part).items()
     }
-
-
-def _first_argument(processor: BuiltInProcessor) -> str:
-    return f"{processor_name(processor)}.{dataclasses.fields(processor)[0].name}"  # type: ignore[arg-type]

@@ -1,14 +1,27 @@
-"""The draw's float32 arithmetic. NumPy rounds every operation once, which is the definition."""
+"""The draw's float32 arithmetic. NumPy rounds every operation once, which is the definition.
+
+The constants are those of docs/draw.md, and not the library's, so that a change to the library's shows.
+"""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxsample._draw.arithmetic import EXP2_SERIES, LOG2_SERIES, RECIPROCAL_BITS, SQRT_HALF_BITS
-
 # A float32 array, or a float32 scalar.
 Floats = Any
+
+
+def _hexes(text: str) -> tuple[np.float32, ...]:
+    return tuple(np.float32(float.fromhex(literal)) for literal in text.split())
+
+
+LOG2_SERIES = _hexes("0x1.715474p+0 -0x1.715528p-1 0x1.ec7724p-2 -0x1.70e2a8p-2")
+LOG2_SERIES += _hexes("0x1.25fd34p-2 -0x1.fdb328p-3 0x1.df5196p-3 -0x1.2a9f48p-3")
+EXP2_SERIES = _hexes("-0x1.62e3bcp-1 0x1.ebe392p-3 -0x1.c4fef8p-5 0x1.2da7d6p-7 -0x1.ef66d2p-11")
+(LOG2_E,) = _hexes("0x1.715476p+0")
+SQRT_HALF_BITS = 0x3F3504F3
+RECIPROCAL_BITS = 0x7EF311C7
 
 
 def floats(x: ArrayLike) -> Floats:

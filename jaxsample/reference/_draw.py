@@ -1,19 +1,19 @@
 """`draw` in NumPy."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxsample._draw.keys import Tag
-from jaxsample._draw.result import Result
-from jaxsample._draw.status import Status
+from jaxsample._core.errors import ParameterError
+from jaxsample._core.result import Result
+from jaxsample._core.status import Status
 from jaxsample._params.config import MAX_VOCAB_SIZE
-from jaxsample._params.errors import ParameterError
 from jaxsample.reference._arithmetic import Floats, floats
-from jaxsample.reference._filters import Filters, stats_of, status_of
-from jaxsample.reference._noise import Key, block_noise, derive, key_of
+from jaxsample.reference._filters import FIELDS, Filters, stats_of, status_of
+from jaxsample.reference._noise import Key, Tag, block_noise, derive, key_of
 
 
 def draw(
@@ -29,6 +29,7 @@ def draw(
     implementation: str | None = None,
     stats: bool = False,
     max_kept: int | None = None,
+    filter_order: Sequence[str] | None = None,
 ) -> Result:
     """`jaxsample.draw` in NumPy: logits `[..., V]` to int32 `tokens` and `status`, both `[...]`.
 
@@ -43,6 +44,7 @@ def draw(
         raise ParameterError("uniforms", uniforms, rule)
     if top_k is not None and np.asarray(top_k).dtype.kind not in "iuO":
         raise ParameterError("top_k", top_k, "is not integral. Pass integers.")
+    order = _checked_order(filter_order)
     logits = checked_logits(logits)
     shape = logits.shape[:-1]
     temperature = per_row("temperature", floats(temperature), shape)
@@ -54,8 +56,8 @@ def draw(
 
     results = []
     for index, row in enumerate(logits.reshape(-1, logits.shape[-1])):
-        filters = Filters(temperature[index], min_p[index], top_k[index], top_p[index])
-        is_valid = filters.is_valid and filters.fits(max_kept, len(row)) and 0 <= uniforms[index] <= 1
+        filters = Filters(temperature[index], min_p[index], top_k[index], top_p[index], order=order)
+        is_valid = filters.is_valid and 0 <= uniforms[index] <= 1
         status = status_of(row) if is_valid else Status.INVALID_SETTINGS
         if status != Status.OK:
             token = None
@@ -65,9 +67,19 @@ def draw(
             token = filters.race(row, block_noise(keys[index]))
         arrays: Any = np.int32(token or 0), np.int32(status)
         results.append(
-            Result(arrays[0], arrays[1], stats=stats_of(filters, row, token, max_kept) if stats else None)
+            Result(
+                arrays[0], arrays[1], stats=stats_of(filters, row, row, token, max_kept) if stats else None
+            )
         )
     return jax.tree.map(lambda *rows: np.stack(rows).reshape(shape + rows[0].shape), *results)
+
+
+def _checked_order(filter_order: Sequence[str] | None) -> list[str]:
+    names = [] if filter_order is None else list(filter_order)
+    if not all(name in FIELDS and names.count(name) == 1 for name in names):
+        rule = f"must be a list of filters, each named once. Choose from {', '.join(FIELDS)}."
+        raise ParameterError("filter_order", filter_order, rule)
+    return names
 
 
 def checked_logits(logits: ArrayLike) -> Floats:

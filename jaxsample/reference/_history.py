@@ -6,17 +6,21 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsample._params.errors import ParameterError
-from jaxsample._tokens import PAD, Tokens
+from jaxsample._core.errors import ParameterError
+from jaxsample._core.tokens import PAD, Tokens
 
 
 @dataclasses.dataclass(frozen=True)
 class History:
-    """A row of the caller's buffers. To read one that was not passed is an error."""
+    """A row of the caller's buffers. To read one that was not passed is an error.
+
+    `end_ids` are the ids that would end the output.
+    """
 
     buffers: dict[str, Tokens | None]
     row: int
     given_position: int | None
+    end_ids: frozenset[int] = frozenset()
 
     @property
     def prompt(self) -> list[int]:

@@ -32,23 +32,31 @@ def mean_depth(depths: Floats) -> Floats:
     return multiply(to_float(moments.sum()), reciprocal(to_float(mass(depths).sum())))
 
 
-def within_sigmas(logits: Floats, n: float) -> np.ndarray:
+def num_unmasked(logits: Floats) -> int:
+    """How many logits are within 96 of the first. The others count as masked."""
     with np.errstate(over="ignore"):
-        gaps = np.minimum(logits[0] - logits, np.float32(2**100))
+        return int((logits[0] - logits <= 96).sum())
+
+
+def within_sigmas(logits: Floats, n: float) -> np.ndarray:
+    gaps = logits[0] - logits[: num_unmasked(logits)]
     gaps = np.where(gaps < 2**-60, 0, gaps).astype(np.float64)
     steps = np.ldexp(gaps, 20 - math.frexp(gaps.max())[1]).astype(np.int64)
     count, sigmas = floats(len(steps)), floats(min(n, 2**20))
     mean = int(multiply(to_float(steps.sum()), reciprocal(count)) + np.float32(0.5))
     limit = multiply(multiply(sigmas, sigmas), to_float(((steps - mean) ** 2).sum()))
-    return multiply(multiply(floats(steps), floats(steps)), count) <= limit
+    is_near = multiply(multiply(floats(steps), floats(steps)), count) <= limit
+    return np.pad(is_near, (0, len(logits) - len(steps)))
 
 
-def dynamic_temperature(depths: Floats, temperature: float, spread: float, exponent: float) -> float:
+def dynamic_temperature(
+    logits: Floats, depths: Floats, temperature: float, spread: float, exponent: float
+) -> float:
     """From the depths at temperature 1."""
-    if len(depths) == 1:
+    if (count := num_unmasked(logits)) == 1:
         return temperature
     entropy = guard(log2(total(depths)) + mean_depth(depths))
-    ratio = np.minimum(multiply(entropy, reciprocal(log2(floats(len(depths))))), np.float32(1))
+    ratio = np.minimum(multiply(entropy, reciprocal(log2(floats(count)))), np.float32(1))
     if ratio > 0:
         depth = floats(multiply(-log2(ratio), floats(min(exponent, 2**60))))
         power = weight(depth) if depth < 41 else np.float32(0)
@@ -59,12 +67,17 @@ def dynamic_temperature(depths: Floats, temperature: float, spread: float, expon
     return float(np.clip(low + multiply(high - low, power), 2**-60, 2**60))
 
 
-def typical(depths: Floats, ids: np.ndarray, share: float) -> np.ndarray:
-    nearest = np.lexsort((ids, np.abs(depths - mean_depth(depths))))
-    masses = mass(depths[nearest])
+def nucleus(depths: Floats, share: float) -> np.ndarray:
+    """Keeps the fewest first tokens that have a share of the mass."""
+    masses = mass(depths)
     before = (np.cumsum(masses) - masses).astype(object)
     limit = max((math.floor(share * 2**24) - 1) * int(masses.sum()), 1)
-    return (before * 2**24 < limit)[np.argsort(nearest)].astype(bool)
+    return (before * 2**24 < limit).astype(bool)
+
+
+def typical(depths: Floats, ids: np.ndarray, share: float) -> np.ndarray:
+    nearest = np.lexsort((ids, np.abs(depths - mean_depth(depths))))
+    return nucleus(depths[nearest], share)[np.argsort(nearest)]
 
 
 def epsilon(depths: Floats, cutoff: float) -> np.ndarray:
@@ -76,11 +89,15 @@ def eta(depths: Floats, cutoff: float) -> np.ndarray:
     return _no_deeper(depths, np.maximum(_depth_of(cutoff, depths), by_entropy))
 
 
-def xtc(depths: Floats, threshold: float) -> np.ndarray:
+def top_a(depths: Floats, factor: float) -> np.ndarray:
+    return _no_deeper(depths, -log2(floats(factor)) + log2(total(depths)))
+
+
+def xtc(logits: Floats, depths: Floats, threshold: float) -> np.ndarray:
     if threshold > 0.5:
         return np.ones(len(depths), bool)
     num_choices = (depths <= _depth_of(threshold, depths)).sum() if threshold > 0 else len(depths)
-    return np.arange(len(depths)) >= num_choices - 1
+    return np.arange(len(depths)) >= min(num_choices, num_unmasked(logits)) - 1
 
 
 def mirostat(depths: Floats, mu: float) -> np.ndarray:

@@ -1,15 +1,29 @@
 """Keys, and the three noises. A noise maps token ids to their exponentials `E`."""
 
+import enum
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxsample._draw.keys import Tag
 from jaxsample.reference._arithmetic import Floats, exponential, log2, multiply
 
 Key = tuple[int, int]
 Noise = Callable[[np.ndarray], Floats]
+
+
+class Tag(enum.IntEnum):
+    """The first counter word of each use of Threefry, as docs/draw.md and docs/methods-spec.md list them."""
+
+    BLOCK = 0x6A730001
+    TOKEN = 0x6A730002
+    ROW = 0x6A730003
+    SEEDED = 0x6A730004
+    UNSEEDED = 0x6A730005
+    POSITION = 0x6A730006
+    WORD = 0x6A730009
+    PROCESSOR = 0x6A73000A
+    XTC = 0x6A73000B
 
 
 def _words(*values: Any) -> list[np.ndarray]:

@@ -2,21 +2,20 @@
 
 import operator
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxsample._draw.processor_state import ProcessorState
-from jaxsample._draw.result import Result
-from jaxsample._draw.status import Status
-from jaxsample._params.errors import ParameterError
+from jaxsample._core.errors import ParameterError
+from jaxsample._core.processor_state import ProcessorState
+from jaxsample._core.result import Result
+from jaxsample._core.status import Status
+from jaxsample._core.tokens import Tokens
 from jaxsample._sampler.batch import Batch
-from jaxsample._tokens import Tokens
 from jaxsample.reference._arithmetic import Floats, floats
+from jaxsample.reference._asked import asked_by
 from jaxsample.reference._draw import checked_logits, per_row
-from jaxsample.reference._filters import stats_of
 from jaxsample.reference._history import History
 from jaxsample.reference._request import Request
 
@@ -42,20 +41,8 @@ def sample(
         >>> sample([[1.0, 3.0, 0.0]], js.compile_params([params], js.SamplerConfig(vocab_size=3))).tokens
         array([2], dtype=int32)
     """
-    results, config = [], batch.config
     requests = each_request(logits, batch, prompt, output, position, grammar_mask, uniforms, processor_state)
-    for request, row in requests:
-        status, raw, row = request.rows(row)
-        token = request.token(row) if status == Status.OK else None
-        arrays: Any = np.int32(token or 0), np.int32(status)
-        result = Result(
-            tokens=arrays[0],
-            status=arrays[1],
-            logprobs=request.logprobs(status, raw, row, token or 0),
-            stats=stats_of(request.filters, row, token, config.max_kept) if config.stats else None,
-            processor_state=request.state_after(token, row),
-        )
-        results.append(result)
+    results = [request.result(row) for request, row in requests]
     return jax.tree.map(lambda *rows: np.stack(rows), *results)
 
 
@@ -105,7 +92,8 @@ def each_request(
     positions = per_row("position", np.asarray(position), (count,))
     uniforms = per_row("uniforms", np.asarray(None) if uniforms is None else floats(uniforms), (count,))
     for index, row in enumerate(logits):
-        history = History({"prompt": prompt, "output": output}, index, positions[index])
         mask = None if grammar_mask is None else np.asarray(grammar_mask)[index]
         own, state = jax.tree.map(operator.itemgetter(index), (batch, processor_state))
-        yield Request(own, history, mask, uniforms[index], state), row[:vocab_size]
+        asked = asked_by(own)
+        history = History({"prompt": prompt, "output": output}, index, positions[index], asked.end_ids)
+        yield Request(asked, history, mask, uniforms[index], state), row[:vocab_size]

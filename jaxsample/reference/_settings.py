@@ -4,12 +4,19 @@ import math
 from typing import Any
 
 from jaxsample import processors
-from jaxsample._draw.keys import Tag
 from jaxsample.reference._arithmetic import Floats, floats
-from jaxsample.reference._noise import Key, uniform
+from jaxsample.reference._noise import Key, Tag, uniform
 
 # The request's fields that turn on a method with no state.
-METHODS = ("top_n_sigma", "dynatemp_range", "typical_p", "epsilon_cutoff", "eta_cutoff", "xtc_probability")
+METHODS = (
+    "top_n_sigma",
+    "dynatemp_range",
+    "typical_p",
+    "epsilon_cutoff",
+    "eta_cutoff",
+    "top_a",
+    "xtc_probability",
+)
 
 
 def method_settings(method: Any, key: Key | None = None) -> dict[str, Any]:
@@ -29,6 +36,8 @@ def method_settings(method: Any, key: Key | None = None) -> dict[str, Any]:
             return {"epsilon_cutoff": field("cutoff")}
         case processors.Eta():
             return {"eta_cutoff": field("cutoff")}
+        case processors.TopA():
+            return {"top_a": field("top_a")}
         case processors.XTC() if key is not None:
             probability, threshold = field("probability"), field("threshold")
             if not (probability >= 0 and threshold >= 0):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxsample import processors
-from jaxsample._draw.status import Status
+from jaxsample._core.status import Status
 from jaxsample.reference._arithmetic import Floats, floats, multiply, reciprocal
 from jaxsample.reference._filters import Filters, only, status_of
 from jaxsample.reference._history import History, ends_with, last_start
@@ -70,7 +70,8 @@ def _apply(processor: Any, x: Floats, history: History) -> Floats:
             x[_real([word[-1] for word in sequences if ends_with(history.output, word[:-1])], x)] = -np.inf
         case processors.NoRepeatNGram():
             repeats, size = longest_repeats(history.prompt + history.output), int(field("size"))
-            x[_real([token for token, n in repeats.items() if 0 < size <= n + 1], x)] = -np.inf
+            repeated = {token for token, n in repeats.items() if 0 < size <= n + 1} - history.end_ids
+            x[_real(list(repeated), x)] = -np.inf
         case processors.DRY(multiplier, base):
             tokens, allowed = history.prompt + history.output, max(int(field("allowed_length")), 0)
             if (last_n := int(field("last_n"))) >= 0:
@@ -78,7 +79,8 @@ def _apply(processor: Any, x: Floats, history: History) -> Floats:
             bits = np.unpackbits(field("breaker_mask").astype("<u4").view(np.uint8), bitorder="little")
             sequences = _sequences(field("breaker_ids"), field("breaker_remaining"))
             for token, n in longest_repeats(tokens, set(np.flatnonzero(bits)), sequences).items():
-                if n >= allowed and 0 <= token < len(x) and not floats(multiplier) <= 0:
+                is_spared = token in history.end_ids or floats(multiplier) <= 0
+                if n >= allowed and 0 <= token < len(x) and not is_spared:
                     x[token] -= dry_penalty(floats(multiplier), np.maximum(floats(base), 1), n - allowed)
         case processors.ThinkingBudget(markers=markers):
             tokens, marker = history.prompt + history.output, markers.forced_end
@@ -101,8 +103,6 @@ def _apply(processor: Any, x: Floats, history: History) -> Floats:
             x = filtered(x, Filters(top_k=int(field("top_k"))))
         case processors.TopP(top_p):
             x = filtered(x, Filters(top_p=floats(top_p).item()))
-        case processors.TopNSigma() | processors.Typical() | processors.Epsilon() | processors.Eta():
-            x = filtered(x, Filters(**method_settings(processor)))
         case processors.DynamicTemperature():
             middle = floats(field("temperature")).item()
             settings = Filters(max(middle, 2**-60), **method_settings(processor))
@@ -112,7 +112,7 @@ def _apply(processor: Any, x: Floats, history: History) -> Floats:
                 middle = settings.last_stage(x).temperature
             x = _apply(processors.Temperature(middle), x, history)
         case _:
-            raise TypeError(f"The reference has no rule for {type(processor).__name__}.")
+            x = filtered(x, Filters(**method_settings(processor)))
     return x
 
 

@@ -8,19 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsample._draw.keys import Tag, typed_key
-from jaxsample._processors.functions import Function, unwrap
-from jaxsample._processors.mirostat import Mirostat
-from jaxsample._processors.on_host import OnHost, call_on_host
-from jaxsample._processors.stateful import Stateful
-from jaxsample._processors.user_list import States, UserProcessors
-from jaxsample._processors.xtc import XTC
-from jaxsample._tokens import PAD
+from jaxsample._core.keys import typed_key
+from jaxsample._core.tokens import PAD
+from jaxsample._stages.custom.functions import Function, unwrap
+from jaxsample._stages.custom.on_host import OnHost, call_on_host
+from jaxsample._stages.custom.stateful import Stateful
+from jaxsample._stages.custom.user_list import States, UserProcessors
+from jaxsample._stages.mirostat import Mirostat
+from jaxsample._stages.xtc import XTC
 from jaxsample.reference._arithmetic import Floats, floats
 from jaxsample.reference._filters import Filters
 from jaxsample.reference._history import History
 from jaxsample.reference._methods import next_mu
-from jaxsample.reference._noise import Key, derive
+from jaxsample.reference._noise import Key, Tag, derive
 from jaxsample.reference._settings import first_mu, method_settings
 from jaxsample.reference._transforms import filtered, transformed
 
@@ -40,19 +40,19 @@ class UserList:
 
         def initial(index: int) -> Any:
             processors = (own._at(index, place) for place in range(len(packed.order)))
-            if packed.kinds[index].is_mirostat:
+            if isinstance(own._at(index, 0), Mirostat):
                 return np.stack([first_mu(processor) for processor in processors])
             each = [_users(processor).init(history.tokens("prompt")) for processor in processors]
             return jax.tree.map(lambda *leaves: jnp.stack([jnp.asarray(leaf) for leaf in leaves]), *each)
 
         if states is None:
-            states = [initial(index) if kind.has_state else None for index, kind in enumerate(packed.kinds)]
+            states = [initial(i) if each.has_state else None for i, each in enumerate(packed.signatures)]
         own.states = jax.tree.map(np.array, states)
         return own
 
     @property
     def has_state(self) -> bool:
-        return any(self.packed.kinds[index].has_state for _, index in self._places())
+        return any(self.packed.signatures[index].has_state for _, index in self._places())
 
     def run(self, row: Floats, step_key: Key | None) -> Iterator[tuple[str, Floats]]:
         """Each processor's name, and the row after it."""
@@ -60,7 +60,8 @@ class UserList:
             processor = self._at(index, place)
             words = None if step_key is None else derive(step_key, Tag.PROCESSOR, place)
             if isinstance(processor, XTC):
-                row = filtered(row, Filters(**method_settings(processor, words)))
+                settings = method_settings(processor, words)
+                row = filtered(row, Filters(**settings, xtc_spared_ids=self.history.end_ids))
             elif isinstance(processor, Mirostat):
                 mu = np.nan if np.isnan(floats(processor.eta)) else floats(self._state(index, place)).item()
                 row = filtered(row, Filters(mirostat_mu=mu))
@@ -70,13 +71,13 @@ class UserList:
                 row = np.where(np.isnan(row), row, floats(self._call(processor, index, place, key, row)))
             else:
                 row = transformed(processor, row, self.history)
-            yield self.packed.kinds[index].name, row
+            yield self.packed.signatures[index].name, row
 
     def update(self, token: int, logprob: float, surprise: Floats) -> None:
         for place, index in self._places():
             if isinstance(own := self._at(index, place), Mirostat):
                 self._keep(index, place, next_mu(self._state(index, place), surprise, own.tau, own.eta))
-            elif self.packed.kinds[index].has_state:
+            elif self.packed.signatures[index].has_state:
                 processor, state = _users(self._at(index, place)), self._state(index, place)
                 self._keep(index, place, processor.update(state, jnp.int32(token), jnp.float32(logprob)))
 
@@ -100,7 +101,7 @@ class UserList:
 
     def _at(self, index: int, place: int) -> Any:
         values = [np.asarray(leaf[place]) for leaf in self.packed.leaves[index]]
-        return jax.tree.unflatten(self.packed.kinds[index].structure, values)
+        return jax.tree.unflatten(self.packed.signatures[index].structure, values)
 
     def _state(self, index: int, place: int) -> Any:
         return jax.tree.map(lambda leaf: jnp.array(leaf[place]), self.states[index])

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from jaxsample._params.errors import ParameterError
+import jaxsample as js
+from jaxsample._core.errors import ParameterError
 from jaxsample.demo import load_model, loading
+from tests.demo.families import write_checkpoint
 
 CONFIG = {
     "model_type": "llama",
@@ -133,6 +135,7 @@ def test_rejected_drafts_are_overwritten_and_never_seen(model):
     np.testing.assert_allclose(logits, one_pass(model)[:, 4:5], atol=1e-4)
 
 
+@pytest.mark.optimized
 def test_a_step_reuses_a_donated_cache(model):
     cache = model.init_cache(2, 4096)
     step = jax.jit(type(model).__call__, donate_argnums=1).lower(
@@ -230,3 +233,25 @@ def test_weights_that_do_not_fit_the_config_are_refused(tmp_path):
 def test_another_dtype_is_refused(tmp_path, dtype):
     with pytest.raises(ParameterError, match="dtype"):
         load_model(write_model(tmp_path), dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "dtype"), [("qwen2", "float32"), ("qwen3", "bfloat16")])
+def test_it_follows_the_protocol(family, dtype, tmp_path):
+    assert js.check_model(load_model(write_checkpoint(family, tmp_path), dtype)) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+def test_the_hidden_states_and_the_head_make_the_logits(family, tmp_path):
+    model = load_model(write_checkpoint(family, tmp_path))
+    tokens = js.Tokens.from_lists([[3, 1, 4, 1], [5, 9]])
+
+    @jax.jit
+    def both(model):
+        logits, _ = model(model.init_cache(2, 8), tokens.ids.clip(0), np.tile(np.arange(4), (2, 1)))
+        return model.hidden_states(tokens) @ model.output_head, logits
+
+    ours, wanted = both(model)
+    np.testing.assert_allclose(ours[tokens.mask], wanted[tokens.mask], atol=1e-4)
+    assert np.isfinite(ours).all()

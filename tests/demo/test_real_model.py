@@ -11,7 +11,7 @@ import jaxsample as js
 from jaxsample._cli import run as cli
 from jaxsample.demo.loading import DEFAULT_MODEL, load_model
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 
 KEY = 0x1234_5678_9ABC_DEF0
 

@@ -2,7 +2,16 @@
 
 import numpy as np
 
-from jaxsample._draw.filters import METHODS_OFF
+METHODS_OFF = {
+    "top_n_sigma": 0,
+    "dynatemp_range": 0,
+    "dynatemp_exponent": 1,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "xtc_threshold": np.inf,
+    "mirostat_mu": np.inf,
+}
 
 
 def _masked(rng, size):

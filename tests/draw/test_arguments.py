@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxsample as js
-from jaxsample._draw.keys import Tag, derive, key_words
+from jaxsample._core.keys import Tag, derive, key_words
 
 FLAT = np.zeros((2, 3, 100), np.float32)
 KEY = np.uint32([0, 7])

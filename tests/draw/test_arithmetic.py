@@ -5,8 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxsample._draw import arithmetic, filters
+from jaxsample._core import arithmetic
+from jaxsample._kernels import depth as depths
 from jaxsample.reference import _arithmetic as plain
+
+pytestmark = pytest.mark.optimized
 
 COUNT = 2**18
 
@@ -42,7 +45,7 @@ def test_mass_is_accurate_down_to_one_part_in_two_to_the_forty():
     depth = np.random.default_rng(3).uniform(0, 45, COUNT)
     depth = np.concatenate([depth, np.arange(45), np.arange(1, 45) - 4e-6, [2**-120, 3e38, np.inf]])
     depth = depth.astype(np.float32)
-    high, low = (np.asarray(part, np.int64) for part in jax.jit(filters.mass)(depth))
+    high, low = (np.asarray(part, np.int64) for part in jax.jit(depths.mass)(depth))
     np.testing.assert_array_equal(high * 2**24 + low, plain.mass(depth))
     np.testing.assert_allclose(plain.mass(depth), np.exp2(40 - depth.astype(np.float64)), rtol=1e-6, atol=1)
     assert plain.mass(np.float32([0, 1, 40, 41])).tolist() == [2**40, 2**39, 1, 0]

@@ -7,7 +7,9 @@ import pytest
 import jaxsample as js
 from jaxsample.reference import _arithmetic, _filters
 from tests.draw import rows
-from tests.implementations import EACH, preferred
+from tests.implementations import NATIVE, preferred
+
+pytestmark = pytest.mark.optimized
 
 INF = np.inf
 OFF = {"temperature": np.float32(1), "top_k": np.int32(0), "top_p": np.float32(1), "min_p": np.float32(0)}
@@ -22,7 +24,7 @@ SHAPES = {
 }
 
 
-@pytest.fixture(params=EACH, autouse=True)
+@pytest.fixture(params=[NATIVE, pytest.param("xla", marks=pytest.mark.slow)], autouse=True)
 def on_each_implementation(request):
     with preferred(request.param):
         yield
@@ -102,7 +104,7 @@ def test_a_winner_at_the_very_border_of_a_filter(size):
     np.testing.assert_array_equal(agreed(key, logits, **given).tokens == winners, is_kept)
 
 
-@pytest.mark.parametrize("size", [8, 262_144])
+@pytest.mark.parametrize("size", [8, pytest.param(262_144, marks=pytest.mark.slow)])
 def test_bad_rows_get_a_status_and_leave_their_neighbours_alone(size):
     healthy = np.random.default_rng(3).normal(size=(4, size))
     given = {"temperature": np.repeat([0, 1, 1, 1], 4), "top_k": np.repeat([0, 0, 2, 0], 4)}

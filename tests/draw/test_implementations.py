@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 
 import jaxsample as js
-from jaxsample._draw import native
+from jaxsample._kernels import native
 from tests.draw import rows
 from tests.implementations import NATIVE
+
+pytestmark = pytest.mark.each_jax
 
 KEY = np.uint32([1, 2])
 LOGITS = rows.logits(np.random.default_rng(0), 4, 200)
@@ -43,12 +45,6 @@ def test_without_the_kernel_the_default_is_xla_and_its_name_is_refused(monkeypat
 def test_a_name_that_cannot_serve_is_refused_with_the_reason(name, platform, reason):
     with pytest.raises(js.ParameterError, match=reason):
         lowered(platform, implementation=name)
-
-
-def test_a_kernel_is_refused_for_a_sharded_vocabulary():
-    mesh = jax.make_mesh((2,), ("v",), axis_types=(jax.sharding.AxisType.Auto,))
-    with jax.set_mesh(mesh), pytest.raises(js.ParameterError, match="vocabulary is sharded"):
-        js.draw(KEY, LOGITS, vocab_axis="v", implementation="native")
 
 
 def requests():

@@ -6,6 +6,8 @@ import pytest
 
 import jaxsample as js
 
+pytestmark = pytest.mark.optimized
+
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
 def test_a_draw_holds_no_copy_of_the_logits(dtype):

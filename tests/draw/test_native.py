@@ -2,29 +2,32 @@
 
 import dataclasses
 import functools
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxsample._draw import native
-from jaxsample._draw.edits import Edit, EditedLogits, Operation, Repeats
-from jaxsample._draw.filters import Filters
-from jaxsample._draw.id_lists import IdLists, Segment
-from jaxsample._draw.seam import DrawInputs, Randomness, RankingQuery
-from jaxsample._draw.status import Status
-from jaxsample.reference._filters import Filters as ReferenceFilters
-from tests.draw import rows, seam_reference
+from jaxsample._core.id_lists import IdLists, Segment
+from jaxsample._core.status import Status
+from jaxsample._kernels import native
+from jaxsample._kernels.edits import Edit, EditedLogits, Operation, Repeats
+from jaxsample._kernels.interface import DrawInputs, Randomness, RankingQuery
+from jaxsample._kernels.native import build_flags
+from tests.draw import kernel_reference, rows
+from tests.draw.cut_cases import filters_of
+from tests.draw.kernel_reference import assert_as_the_reference, named
 
-pytestmark = pytest.mark.skipif(native.why_unavailable() is not None, reason="the kernel is not built")
+pytestmark = [
+    pytest.mark.optimized,
+    pytest.mark.skipif(native.why_unavailable() is not None, reason="the kernel is not built"),
+]
 
 ROWS = 27
 DTYPES = (np.float32, jnp.bfloat16, np.float16)
 SOURCES = ("key", "vllm_words", "uniform", "watermark_words", None)
-TOLERANCES = {"logprob": 2e-6, "log_total": 2e-6, "entropy": 1e-5}
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
-filters_of = jax.jit(Filters.of)
 
 
 def ints(values):
@@ -59,7 +62,9 @@ def random_edit(rng, operation, values, size):
     def segment():
         table = ints([rng.choice([*pool, *rng.integers(size, size=capacity)], capacity) for pool in pools])
         if is_distinct:
-            table = ints([seam_reference.padded(rng.permutation(np.unique(x)), capacity, -1) for x in table])
+            table = ints(
+                [kernel_reference.padded(rng.permutation(np.unique(x)), capacity, -1) for x in table]
+            )
         index = rng.permutation(ROWS)
         return Segment(table[np.argsort(index)], ints(index), ints(rng.integers(capacity + 1, size=ROWS)))
 
@@ -70,7 +75,10 @@ def random_edit(rng, operation, values, size):
     if operation in (Operation.BAN_REPEATS, Operation.LOWER_REPEATS):
         amounts = np.stack([rng.choice([0.8, 3e38], ROWS), rng.choice([1, 1.75, 3e38], ROWS)], axis=1)
         return Edit(operation, ids, used, amounts.astype(np.float32), random_repeats(rng, likeliest, size))
-    return Edit(operation, ids, used, amounts.astype(np.float32) if operation >= Operation.FORCE else None)
+    edit = Edit(operation, ids, used, amounts.astype(np.float32) if operation >= Operation.FORCE else None)
+    if operation in (Operation.ADD, Operation.ADD_PER_OCCURRENCE, Operation.SCALE) and rng.random() < 0.5:
+        return edit.replace(window=ints(rng.choice([0, 1, 3, capacity + 1, INT_MAX], ROWS)))
+    return edit
 
 
 def random_source(rng, name):
@@ -94,8 +102,9 @@ def random_query(rng, size):
 
 def inputs_of(values, settings, source, size=None):
     size = size or values.shape[1]
-    filters = jax.device_get(filters_of(size, **settings))
-    return DrawInputs(EditedLogits(values), np.zeros(len(values), np.int32), filters, source, size)
+    return DrawInputs(
+        EditedLogits(values), np.zeros(len(values), np.int32), filters_of(settings), source, size
+    )
 
 
 def random_case(seed, size):
@@ -126,36 +135,12 @@ def random_case_with_methods(seed, size):
     if seed % 3 == 2:
         absent = rng.choice(["top_n_sigma", "dynatemp", "typical", "epsilon", "eta", "xtc", "mirostat"], 4)
         methods = {name: values for name, values in methods.items() if not name.startswith(tuple(absent))}
-    filters = jax.device_get(jax.jit(Filters.with_methods)(inputs.filters, methods))
-    return inputs.replace(filters=filters, wants_surprise=rng.random(ROWS) < 0.5), settings | methods
-
-
-def named(outputs):
-    """The outputs, by the names of their fields."""
-    return {path[-1].name: np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(outputs)}
+    settings |= methods
+    return inputs.replace(filters=filters_of(settings), wants_surprise=rng.random(ROWS) < 0.5), settings
 
 
 def run(inputs, instruction_set):
     return named(jax.jit(functools.partial(native.draw, instruction_set=instruction_set))(inputs))
-
-
-def assert_as_the_reference(inputs, settings, results, tolerances=TOLERANCES):
-    """`results` has the named outputs of each way to draw."""
-    expected = [
-        seam_reference.draw_row(
-            inputs, r, ReferenceFilters(**{name: x[r].item() for name, x in settings.items()})
-        )
-        for r in range(len(inputs.status))
-    ]
-    for way, outputs in results.items():
-        assert outputs.keys() == expected[0].keys()
-        for name, actual in outputs.items():
-            with np.errstate(over="ignore"):
-                wanted = np.array([row[name] for row in expected]).astype(actual.dtype)
-            if name in tolerances:
-                np.testing.assert_allclose(actual, wanted, 1.2e-7, tolerances[name], err_msg=f"{name}, {way}")
-            else:
-                np.testing.assert_array_equal(actual, wanted, err_msg=f"{name}, {way}")
 
 
 def check(inputs, settings):
@@ -231,6 +216,8 @@ def test_a_product_that_rounds_up_to_the_smallest_normal_number_is_not_flushed()
 def test_no_index_reads_out_of_bounds():
     """Without a sanitizer, this shows only that the process survives, with tokens in range."""
     inputs, _ = random_case_with_methods(55, 300)
+    order = np.zeros((ROWS, len(inputs.filters.cuts)), np.int32)
+    inputs = inputs.replace(filters=inputs.filters.replace(order=order))
     rng = np.random.default_rng(0)
 
     def spoil(x):
@@ -253,6 +240,18 @@ def test_an_array_of_the_wrong_shape_is_refused():
     short_mask = dataclasses.replace(inputs.logits, mask=inputs.logits.mask[:, :9])
     with pytest.raises(jax.errors.JaxRuntimeError, match="wrong type or shape"):
         run(inputs.replace(logits=short_mask), "")
+
+
+def test_a_missing_array_is_refused_by_name():
+    inputs, _ = random_case(0, 300)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="filters lacks scale"):
+        run(inputs.replace(filters=inputs.filters.replace(scale=None)), "")
+
+
+def test_the_digest_of_any_source_fits_in_an_attribute(monkeypatch):
+    """JAX cannot lower an integer from 2**63."""
+    monkeypatch.setattr(build_flags.hashlib, "sha256", lambda _: SimpleNamespace(digest=lambda: b"\xff" * 32))
+    assert build_flags.source_digest() == 2**63 - 1
 
 
 def test_an_instruction_set_that_the_processor_lacks_is_refused():

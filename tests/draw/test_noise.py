@@ -5,9 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxsample._draw import keys, noise, vllm_noise, watermark_noise
+from jaxsample._core import keys
+from jaxsample._kernels import noise, vllm_noise, watermark_noise
 from jaxsample.reference import _arithmetic, _noise
 from tests import conformance
+
+pytestmark = pytest.mark.optimized
 
 ONES = 0xFFFFFFFF
 

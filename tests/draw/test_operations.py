@@ -8,7 +8,7 @@ from jax import lax
 from jax.extend import core
 
 import jaxsample as js
-from jaxsample._draw.arithmetic import flush, multiply
+from jaxsample._core.arithmetic import flush, multiply
 from tests.implementations import preferred
 
 EXEMPT_SCOPES = {"status", "logprobs", "filter"}
@@ -26,11 +26,11 @@ MOVES = {
         "stack",
     ),
     *("unstack", "split", "pad", "gather", "scatter", "dynamic_update_slice", "copy", "stop_gradient"),
-    *("optimization_barrier", "convert_element_type", "neg", "abs"),
+    *("optimization_barrier", "convert_element_type", "neg", "abs", "tile"),
 }
 CHOICES = {
     *("eq", "ne", "lt", "le", "gt", "ge", "is_finite", "select_n", "min", "max", "reduce_min", "reduce_max"),
-    *("argmax", "argmin", "top_k", "bitcast_convert_type"),
+    *("argmax", "argmin", "top_k", "sort", "bitcast_convert_type"),
 }
 
 # What is known of a value. An argument counts as a sum, since the caller may have made it as one.
@@ -143,6 +143,7 @@ def test_draw_on_every_platform(source, dtype):
     assert faults(lambda given: js.draw(**given), given) == set()
 
 
+@pytest.mark.slow
 def test_sample_with_every_transform_and_noise():
     watermark = js.WatermarkConfig(1, algorithm="dual_key_gumbel")
     config = js.SamplerConfig(

@@ -8,18 +8,17 @@ import numpy as np
 import pytest
 
 import jaxsample as js
-from jaxsample._draw import pallas
-from jaxsample._draw.edits import Edit, EditedLogits, Operation
-from jaxsample._draw.filters import Filters
-from jaxsample._draw.id_lists import IdLists
-from jaxsample._draw.masks import pack_ids
-from jaxsample._draw.seam import DrawInputs, Randomness, RankingQuery
-from jaxsample._draw.status import Status
-from jaxsample.reference import _filters
-from tests.draw import rows, seam_reference
+from jaxsample._core.id_lists import IdLists
+from jaxsample._core.masks import pack_ids
+from jaxsample._core.status import Status
+from jaxsample._kernels import pallas
+from jaxsample._kernels.edits import Edit, EditedLogits, Operation
+from jaxsample._kernels.interface import DrawInputs, Randomness, RankingQuery
+from tests.draw import kernel_reference, rows
+from tests.draw.cut_cases import Reference, each_row, filters_of
 
 slow = pytest.mark.slow
-TOLERANCES = {"logprob": 1e-5, "log_total": 1e-5, "entropy": 5e-5}
+TOLERANCES = {"logprob": 1e-5, "log_total": 1e-5, "entropy": 5e-5, "kept_logmass": 5e-5}
 
 
 @dataclasses.dataclass
@@ -50,7 +49,7 @@ class Case:
                 watermark_words=words, is_marked=self.rng.random(self.count) < 0.5
             )
         padded = np.pad(self.logits, [(0, 0), (0, self.padding)], constant_values=np.nan)
-        filters = jax.jit(Filters.of, static_argnums=0)(self.size, **self.settings)
+        filters = filters_of(self.settings)
         status = np.zeros(self.count, np.int32)
         return DrawInputs(EditedLogits(padded, mask, edits), status, filters, randomness, self.size, **asked)
 
@@ -69,11 +68,11 @@ class Case:
         return outputs
 
     def compare(self, inputs, outputs):
-        settings = [{name: x[row].item() for name, x in self.settings.items()} for row in range(self.count)]
+        settings = each_row(self.settings)
         expected = [
-            seam_reference.draw_row(inputs, row, _filters.Filters(**own)) for row, own in enumerate(settings)
+            kernel_reference.draw_row(inputs, row, Reference(**own)) for row, own in enumerate(settings)
         ]
-        actual = {path[-1].name: np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(outputs)}
+        actual = kernel_reference.named(outputs)
         assert actual.keys() == expected[0].keys()
         for name, values in actual.items():
             wanted = np.array([row[name] for row in expected])
@@ -131,6 +130,19 @@ def test_rankings_stats_and_kept_tokens_match(size, max_count, num_listed, proce
 
 
 @slow
+def test_kept_tokens_are_listed_when_they_lie_beyond_the_best_blocks():
+    """XTC takes the first token of each of 30 blocks, and the 16 best of those hold no other."""
+    case = Case(2, 17001, filters=())
+    case.logits[:] = -np.inf
+    case.logits[:, : 30 * 128 : 128] = 5 - np.arange(30) / 64
+    case.logits[:, [9000, 17000]] = 0
+    case.settings = {"temperature": np.float32([1, 0.9]), "xtc_threshold": np.float32([0.01, 0.01])}
+    query = RankingQuery(np.int32([3, 2]), None, 3, processed=True, normalize=True)
+    outputs = case.check(case.inputs(ranking=query, with_stats=True, max_kept=3))
+    assert outputs.stats.kept_ids.tolist() == [[29 * 128, 9000, 17000]] * 2
+
+
+@slow
 def test_a_raw_ranking_sees_the_mask_and_no_edit():
     case = Case(45, 4200, filters=())
     allowed = case.rng.random(case.logits.shape) < 0.7
@@ -174,6 +186,7 @@ def test_a_failed_row_has_a_status_and_nothing_else(is_masked):
 
 @slow
 @pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="Mosaic GPU's interpreter came with jax 0.11")
+@pytest.mark.each_jax
 def test_no_read_is_out_of_bounds_in_simulated_gpu_memory():
     case = Case(3, 4500)
     case.settings.update(

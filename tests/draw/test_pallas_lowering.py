@@ -11,8 +11,12 @@ import numpy as np
 import pytest
 
 import jaxsample as js
-from jaxsample._draw import pallas
+from jaxsample._kernels import pallas
+from tests.draw.cut_cases import random_call
+from tests.draw.test_orders import EVERY_FORM
 from tests.draw.test_pallas import Case
+
+pytestmark = pytest.mark.each_jax
 
 ROWS = 3
 draw = functools.partial(js.draw, implementation="pallas")
@@ -71,12 +75,16 @@ def equations(jaxpr):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["key", "vllm_words", "uniform"])
+@pytest.mark.parametrize("source", ["key", "vllm_words", "uniform", "every form of cut"])
 def test_no_integer_array_is_selected_from_a_scalar(source):
     """Mosaic GPU would take the result for unsigned, and the compiled kernel would draw wrong tokens."""
-    case = Case(1, 4500, source=source, watermark=True)
-    asked = {"ranking": case.query(2, 2, processed=True), "with_stats": True, "max_kept": 2}
-    program = jax.make_jaxpr(pallas.draw)(case.inputs(**asked if source != "key" else {})).jaxpr
+    if source == "every form of cut":
+        inputs, _ = random_call(0, 301, EVERY_FORM, ((), ()))
+    else:
+        case = Case(1, 4500, source=source, watermark=True)
+        asked = {"ranking": case.query(2, 2, processed=True), "with_stats": True, "max_kept": 2}
+        inputs = case.inputs(**asked if source != "key" else {})
+    program = jax.make_jaxpr(pallas.draw)(inputs).jaxpr
     (kernel,) = [eqn for eqn in program.eqns if eqn.primitive.name == "custom_vmap_call"]
     selections = [eqn for eqn in equations(kernel.params["call"].jaxpr) if eqn.params.get("name") == "_where"]
     integers = [
@@ -118,7 +126,7 @@ def test_asking_about_the_kernel_imports_no_pallas_and_starts_no_backend():
     program = """
 import sys
 from jax._src import xla_bridge
-from jaxsample._draw import pallas
+from jaxsample._kernels import pallas
 from tests.draw.test_pallas import Case
 pallas.why_unavailable("cpu")
 print("jax.experimental.pallas" in sys.modules, xla_bridge.backends_are_initialized())

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import jaxsample as js
-from jaxsample._draw import pallas
-from jaxsample._draw.id_lists import IdLists
-from jaxsample._draw.xla import repetition
+from jaxsample._core.id_lists import IdLists
+from jaxsample._kernels import pallas
+from jaxsample._kernels.xla import repetition
 
 CAPACITY = 700
 

@@ -1,12 +1,16 @@
+import importlib
 import itertools
 import re
 
+import jax
 import numpy as np
 import pytest
 
 import jaxsample as js
 from jaxsample._generation.beam_step import beam_step
+from jaxsample._kernels import implementations
 from tests.generation.toy import speller, toy
+from tests.implementations import EACH
 
 ENDS = (1, 4)
 MODEL = toy(12, eos_token_ids=ENDS, max_model_len=32, max_logprobs=0)
@@ -104,6 +108,30 @@ def test_the_configs_masked_ids_never_appear():
     assert len(outputs) == 3 and all(favourite not in output.token_ids for output in outputs)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EACH)
+def test_the_configs_implementation_serves_the_search(name, monkeypatch):
+    module, calls = importlib.import_module(f"jaxsample._kernels.{name}"), []
+    draw = module.draw
+    monkeypatch.setattr(module, "draw", lambda *arguments: calls.append(name) or draw(*arguments))
+    monkeypatch.setitem(implementations._DRAWS, name, module.draw)
+    config = MODEL.sampler_config.clone(implementation=name)
+    assert_beams(search(config=config, include_stop_str_in_output=True), plain_search(MODEL))
+    assert calls
+
+
+@pytest.mark.parametrize("keeps_eos", [False, True])
+def test_a_config_with_stats_gets_those_of_greedy_tokens(keeps_eos):
+    config = MODEL.sampler_config.clone(stats=True, max_kept=2)
+    outputs = search(config=config, length_penalty=0, include_stop_str_in_output=keeps_eos)
+    assert any(output.finish_reason == "stop" for output in outputs)
+    for output in outputs:
+        count = len(output.token_ids)
+        zeros = dict.fromkeys(("logprob", "entropy", "kept_logmass"), [0] * count)
+        assert vars(output.stats) == zeros | {"num_kept": [1] * count}
+        assert output.sampling_mask.token_ids == [[token] for token in output.token_ids]
+
+
 def test_nan_ends_the_search_of_its_own_prompt():
     params = js.BeamSearchParams(beam_width=3, max_tokens=1)
     bad, good = js.beam_search(MODEL.with_nan_after(9), [PROMPT, [7, 3]], params)
@@ -147,6 +175,8 @@ def test_special_tokens_are_shown_on_request(skip, text):
         ({"allowed_token_ids": [2], "structured_outputs": {"regex": "a"}}, "allowed_token_ids"),
         ({"structured_outputs": {"regex": "a"}}, "structured_outputs"),
         ({"config": MODEL.sampler_config.clone(max_n=2)}, "beam_width"),
+        ({"config": MODEL.sampler_config.clone(implementation="pallas")}, "implementation"),
+        ({"config": MODEL.sampler_config.clone(logprobs_mode="raw_logits")}, "logprobs_mode"),
         ({"prompt": [1] * 32}, "prompt_ids"),
     ],
 )
@@ -161,3 +191,10 @@ def test_each_call_refuses_the_others_params():
         js.beam_search(MODEL, PROMPT, js.SamplingParams())
     with pytest.raises(js.ParameterError, match="beam_search"):
         js.generate(MODEL, PROMPT, js.BeamSearchParams(beam_width=2, max_tokens=2))
+
+
+@pytest.mark.slow
+@pytest.mark.each_jax
+def test_a_sharded_vocabulary_gives_the_same_beams():
+    with jax.set_mesh(jax.make_mesh((4,), ("v",), axis_types=(jax.sharding.AxisType.Auto,))):
+        assert_beams(search(config=MODEL.sampler_config.clone(vocab_axis="v")), plain_search(MODEL))

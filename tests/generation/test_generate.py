@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxsample as js
-from jaxsample._generation import decode
+from jaxsample._generation import cached
 from jaxsample._generation.lookup import PromptLookup
 from tests.generation.toy import Toy, speller, toy
 from tests.pool.engine import Counting, Restless
@@ -80,8 +80,14 @@ def test_each_request_gets_its_own_fields(results):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
-    [{"num_slots": 4}, {"num_slots": 1, "prefill_chunk": 4}, {"num_slots": 4, "num_drafts": 3}],
-    ids=str,
+    [
+        {"num_slots": 4},
+        {"num_slots": 1, "prefill_chunk": 4},
+        {"num_slots": 4, "num_drafts": 3},
+        {"num_slots": 4, "num_drafts": 3, "draft_model": MODEL.replace(by_token=0.7 * MODEL.by_token)},
+        {"num_slots": 4, "num_steps": 5},
+    ],
+    ids=" ".join,
 )
 def test_results_do_not_depend_on_slots_chunks_or_drafts(results, options):
     def comparable(results):
@@ -91,6 +97,7 @@ def test_results_do_not_depend_on_slots_chunks_or_drafts(results, options):
     assert comparable(js.generate(MODEL, PROMPTS, REQUESTS, key=KEY, **options)) == comparable(results)
 
 
+@pytest.mark.slow
 def test_accepted_drafts_save_steps():
     params = js.SamplingParams(
         seed=0, max_tokens=99, structured_outputs={"regex": "(xyz){12}"}, output_kind="DELTA"
@@ -118,6 +125,7 @@ def test_unseeded_requests_follow_the_key_and_differ_from_each_other():
 
 
 @pytest.mark.parametrize("options", [{"num_slots": 1}, {"num_slots": 4, "num_drafts": 3}], ids=str)
+@pytest.mark.slow
 def test_a_failing_output_keeps_its_text_and_spares_the_others(options):
     requests = [
         js.SamplingParams(seed=0, structured_outputs={"regex": "abab!ab"}),
@@ -178,8 +186,8 @@ def test_outputs_come_in_the_requests_kind_and_the_result_is_whole(kind, lengths
 
 
 def test_an_output_comes_before_the_next_step_runs(monkeypatch):
-    events, forward = [], decode._forward
-    monkeypatch.setattr(decode, "_forward", lambda *args: events.append("step") or forward(*args))
+    events, forward = [], cached._forward
+    monkeypatch.setattr(cached, "_forward", lambda *args: events.append("step") or forward(*args))
     generate_one(GREEDY.clone(max_tokens=2), on_output=lambda _: events.append("output"))
     assert events == ["step", "output"] * 2
 
@@ -220,6 +228,7 @@ def test_no_prompts_give_no_results():
     assert js.generate(MODEL, [], GREEDY) == []
 
 
+@pytest.mark.slow
 def test_an_unpinned_config_gets_room_for_what_the_requests_ask():
     def never_twice(output, logits):
         return logits.at[output.ids[jnp.maximum(output.length - 1, 0)]].set(-jnp.inf)
@@ -231,6 +240,15 @@ def test_an_unpinned_config_gets_room_for_what_the_requests_ask():
     output = generate_one(params, [7], model)
     assert set(output.token_ids) <= set(range(5)) and np.diff(output.token_ids).all()
     assert output.text == "" and len(output.logprobs[0]) == 40
+
+
+def test_prompts_may_not_share_a_host_object_that_cannot_be_cloned():
+    class Counter:
+        def __call__(self, output, logits):
+            return logits
+
+    with pytest.raises(js.ParameterError, match="several outputs would share"):
+        js.generate(toy(4), [[1], [2]], GREEDY.clone(logits_processors=[js.on_host(Counter())]))
 
 
 class Unused(Toy):

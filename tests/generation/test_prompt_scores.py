@@ -156,3 +156,16 @@ def test_a_long_prompt_is_scored_without_ever_holding_all_its_logits(monkeypatch
         position[token].logprob for position, token in zip(result.prompt_logprobs[1:], ids[1:], strict=True)
     ]
     np.testing.assert_allclose(got, table[ids[:-1], ids[1:]], atol=1e-4)
+
+
+def test_second_derivatives_are_those_of_plain_jax():
+    logits, tokens = np.random.default_rng(0).normal(size=(2, 5)).astype(np.float32), np.int32([3, 0])
+
+    def ours(x):
+        return (js.score_prompt(x, tokens, js.SamplerConfig(vocab_size=5)).logprobs.values ** 2).sum()
+
+    def plain(x):
+        return (jax.nn.log_softmax(x)[np.arange(2), tokens] ** 2).sum()
+
+    actual, expected = (jax.jit(jax.hessian(f))(logits) for f in (ours, plain))
+    np.testing.assert_allclose(actual, expected, atol=1e-5)

@@ -9,7 +9,8 @@ from tokenizers.processors import TemplateProcessing
 
 import jaxsample as js
 from jaxsample._generation import inputs
-from jaxsample._text.tokenizer import Tokenizer
+from jaxsample._tokenizer import tokenizer
+from jaxsample._tokenizer.tokenizer import Tokenizer
 from tests.generation.toy import byte_tokenizer, speller
 from tests.text.helpers import CONFIG, byte_level
 
@@ -50,11 +51,11 @@ def test_a_models_tokenizer_may_be_a_bare_one_that_pads_and_truncates(run):
 
 @both_ways
 def test_a_huge_text_is_refused_after_little_of_it_is_tokenized(run, monkeypatch):
-    lengths, encode = [], inputs.encode
+    lengths, tokenize = [], tokenizer._tokenize
     monkeypatch.setattr(
-        inputs,
-        "encode",
-        lambda backend, text, **options: lengths.append(len(text)) or encode(backend, text, **options),
+        tokenizer,
+        "_tokenize",
+        lambda backend, text, add: lengths.append(len(text)) or tokenize(backend, text, add),
     )
     with pytest.raises(js.ParameterError, match=r"^prompt_ids=.*max_model_len=128. Shorten"):
         run(speller(), "word " * 3_000_000)

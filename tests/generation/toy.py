@@ -8,7 +8,7 @@ import numpy as np
 import tokenizers
 
 import jaxsample as js
-from jaxsample._text.tokenizer import Tokenizer
+from jaxsample._tokenizer.tokenizer import Tokenizer
 
 _PIN = {"all", "trace_replay"}
 _LETTERS = "abcdefgh"

@@ -6,13 +6,14 @@ import numpy as np
 import jaxsample as js
 from jaxsample import processors
 
-PIN = {"top_n_sigma", "dynatemp", "typical", "epsilon", "eta", "xtc", "mirostat"}
+PIN = {"top_n_sigma", "dynatemp", "typical", "epsilon", "eta", "top_a", "xtc", "mirostat"}
 EACH_METHOD = {
     "top_n_sigma": {"top_n_sigma": 1.5},
     "dynatemp": {"dynatemp_range": 0.6, "dynatemp_exponent": 0.5},
     "typical": {"typical_p": 0.6},
     "epsilon": {"epsilon_cutoff": 0.02},
     "eta": {"eta_cutoff": 0.1},
+    "top_a": {"top_a": 0.3},
     "xtc": {"xtc_probability": 0.5, "xtc_threshold": 0.03},
     "mirostat": {"mirostat": 2, "mirostat_tau": 2.5},
 }
@@ -36,6 +37,7 @@ _CHOICES = {
     "typical_p": [0.1, 0.5, 0.95],
     "epsilon_cutoff": [1e-4, 0.01, 0.9],
     "eta_cutoff": [1e-3, 0.2],
+    "top_a": [0.05, 1],
     "xtc_probability": [0.5, 1],
     "xtc_threshold": [0, 0.005, 0.6],
     "mirostat": [2],

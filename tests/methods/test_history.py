@@ -5,17 +5,17 @@ import itertools
 import jax
 import numpy as np
 import pytest
-from jax import P
 
 import jaxsample as js
 from jaxsample import plot, processors
-from jaxsample._draw.xla import repeats
+from jaxsample._kernels.xla import repeats
 from tests import conformance
+from tests.fuzzing.requests import fibonacci_word, looping_history, repeat_fields
 from tests.generation.toy import speller
 from tests.implementations import NATIVE, preferred
 
 EACH = [NATIVE, pytest.param("xla", marks=pytest.mark.slow)]
-VOCAB_SIZE = 40
+VOCAB_SIZE, LOOPING_IDS = 40, [0, 11, 22, 33]
 CONFIG = js.SamplerConfig(vocab_size=VOCAB_SIZE)
 PINNED = CONFIG.clone(pin={"no_repeat_ngram", "dry"}, max_model_len=128, max_list_ids=8)
 DRY = {"dry_multiplier": 0.8, "dry_sequence_breaker_ids": []}
@@ -27,50 +27,18 @@ def library(request):
         yield js.reference if request.param == "reference" else js
 
 
-def fibonacci_word(length):
-    """It has many overlapping repeats and no long loop, which is the hardest case for the search."""
-    word, shorter = [0, 1], [0]
-    while len(word) < length:
-        word, shorter = word + shorter, word
-    return word[:length]
-
-
-def random_history(rng):
-    length = rng.integers(1, 100)
-    ids = [
-        rng.integers(rng.integers(1, 5), size=length),
-        np.resize(rng.integers(3, size=rng.integers(1, 9)), length),
-        np.array(fibonacci_word(length)[:: rng.choice([1, -1])]),
-    ][rng.integers(3)]
-    return (np.where(rng.random(length) < rng.choice([0, 0.03]), 3, ids) * 11).tolist()
-
-
-def random_request(rng):
-    choices = {
-        "temperature": [0, 0.7],
-        "top_k": [0, 3],
-        "repetition_penalty": [1, 1.2],
-        "no_repeat_ngram_size": [0, 0, 0, 0, 1, 2, 5, 20, 2**40],
-        "dry_multiplier": [0, 0.01, 0.8, 1e6],
-        "dry_base": [1, 1.05, 1.75, 1e6],
-        "dry_allowed_length": [0, 1, 2, 2, 9, 2**40],
-        "dry_penalty_last_n": [-1, -1, -1, 0, 1, 7, 30, 2**40],
-        "dry_sequence_breaker_ids": [[], [], [[33]], [[11, 0, 0], [33, 0], [22]], [[0, 11, 0, 11]]],
-    }
-    fields = {name: values[rng.integers(len(values))] for name, values in choices.items()}
-    return js.SamplingParams(seed=int(rng.integers(2**40)), max_tokens=None, **fields)
-
-
 def random_call(seed, config=CONFIG, rows=192):
     rng = np.random.default_rng(seed)
-    histories = [random_history(rng) for _ in range(rows)]
+    histories = [looping_history(rng, LOOPING_IDS) for _ in range(rows)]
     cuts = [rng.integers(len(ids) + 1) for ids in histories]
     logits = rng.integers(-4, 4, (rows, VOCAB_SIZE)) / rng.choice([1, 3.3], (rows, 1))
     logits[:, ::11] += 5
     logits[rng.random(logits.shape) < rng.choice([0, 0.3, 0.95], (rows, 1))] = -np.inf
     return (
         np.float32(logits),
-        js.compile_params([random_request(rng) for _ in range(rows)], config),
+        js.compile_params(
+            [js.SamplingParams(seed=seed, **repeat_fields(rng, LOOPING_IDS)) for _ in range(rows)], config
+        ),
         js.Tokens.from_lists([ids[:cut] for ids, cut in zip(histories, cuts, strict=True)], 128),
         js.Tokens.from_lists([ids[cut:] for ids, cut in zip(histories, cuts, strict=True)], 128),
     )
@@ -98,20 +66,9 @@ def test_process_gives_the_logits_of_transformers_and_llama_cpp(library):
     np.testing.assert_allclose(library.process(logits, batch, *histories), expected, rtol=1e-5, atol=1e-4)
 
 
-@pytest.mark.parametrize("way", EACH)
-def test_mixed_requests_give_the_tokens_of_the_reference(way):
-    config = PINNED.clone(pin={*PINNED.pin, "penalties"})
-    for seed in range(2):
-        call = random_call(seed, config)
-        with preferred(way):
-            actual = js.sample(*call)
-        expected = js.reference.sample(*call)
-        np.testing.assert_array_equal(actual.status, expected.status)
-        np.testing.assert_array_equal(actual.tokens, expected.tokens)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("way", EACH)
+@pytest.mark.optimized
 def test_every_short_history_gets_the_exact_penalties(way):
     histories = [list(ids) for length in range(9) for ids in itertools.product([0, 1], repeat=length)]
     histories += [fibonacci_word(length)[::-1] for length in range(9, 128)]
@@ -125,16 +82,8 @@ def test_every_short_history_gets_the_exact_penalties(way):
     )
 
 
-@pytest.mark.slow
-def test_a_sharded_vocabulary_gives_the_tokens_of_the_reference():
-    call = random_call(2, CONFIG.clone(vocab_axis="v"), rows=64)
-    mesh = jax.make_mesh((2, 4), ("d", "v"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
-    sample = jax.shard_map(js.sample, mesh=mesh, in_specs=(P("d", "v"), *[P("d")] * 3), out_specs=P("d"))
-    actual, expected = jax.jit(sample)(*jax.device_get(call)), js.reference.sample(*call)
-    np.testing.assert_array_equal(actual.tokens - actual.status, expected.tokens - expected.status)
-
-
 @pytest.mark.parametrize("way", EACH)
+@pytest.mark.slow
 def test_drafts_change_no_token(way):
     logits = np.where(np.arange(VOCAB_SIZE) < 4, 3, -3).astype(np.float32)
     fields = [{"no_repeat_ngram_size": 3}, DRY | {"dry_multiplier": 3, "dry_sequence_breaker_ids": [[1, 2]]}]
@@ -157,6 +106,7 @@ def test_drafts_change_no_token(way):
             np.testing.assert_array_equal(out.tokens, expected)
 
 
+@pytest.mark.slow
 def test_on_a_long_loop_the_penalty_stays_finite(library):
     row = processed(library, [1, 2, 3] * 300, **DRY | {"dry_multiplier": 1e6, "dry_base": 1e6})
     assert row[:4].tolist() == [0, -(2.0**100), 0, 0]
@@ -218,6 +168,7 @@ def test_explain_has_a_stage_for_each():
     assert explained.token == 4
 
 
+@pytest.mark.slow
 def test_the_processors_serve_in_a_list_of_the_callers_own(library):
     history, fields = [0, 1, 2, 1, 3, 5, 0, 1], {"no_repeat_ngram_size": 3, "dry_allowed_length": 1}
     own = [processors.NoRepeatNGram(3), processors.DRY.of(0.8, allowed_length=1, breakers=[[5], [9, 9]])]
@@ -253,6 +204,7 @@ def test_generate_and_rollout_apply_both_methods_and_the_default_breakers():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("way", EACH)
+@pytest.mark.optimized
 def test_vmap_and_64_bit_mode_change_no_token(way):
     call = random_call(3, rows=32)
     expected = js.reference.sample(*call).tokens

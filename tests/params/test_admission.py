@@ -2,9 +2,9 @@ import math
 
 import pytest
 
+from jaxsample._core.errors import ParameterError
 from jaxsample._params.admission import resolve
 from jaxsample._params.config import SamplerConfig
-from jaxsample._params.errors import ParameterError
 from jaxsample._params.sampling import SamplingParams
 from tests.text.helpers import sentencepiece
 
@@ -35,14 +35,9 @@ def test_a_request_past_a_limit_is_refused_with_that_limit(name, value, limit):
         admit(**{name: value})
 
 
-def test_a_random_request_needs_a_top_k_that_fits_max_kept():
+def test_max_kept_asks_nothing_of_top_k():
     config = CONFIG.clone(stats=True, max_kept=8)
-    for top_k in (-1, 0, 9):
-        with pytest.raises(ParameterError, match=r"^top_k=.* max_kept=8"):
-            admit(config, top_k=top_k)
-    assert admit(config, top_k=8).params.top_k == 8
-    assert admit(config, temperature=0).params.top_k == 0
-    assert admit(config.clone(max_kept=300)).params.top_k == 0
+    assert [admit(config, top_k=top_k).params.top_k for top_k in (0, 8, 9)] == [0, 8, 9]
 
 
 def test_lists_may_span_the_vocabulary():
@@ -105,12 +100,12 @@ def test_a_request_may_ask_for_no_tokens_only_if_it_scores_its_prompt():
         SamplingParams(max_tokens=0, logprobs=1)
 
 
-def test_asking_to_watermark_a_greedy_request_warns():
-    with pytest.warns(UserWarning, match="cannot mark"):
-        assert (
-            admit(CONFIG.clone(watermark={"key": 1}), temperature=0, watermarking=True).params.watermarking
-            is False
-        )
+@pytest.mark.parametrize("fields", [{"temperature": 0}, {"trace_decode_token_ids": [4]}])
+def test_asking_to_watermark_what_draws_nothing_is_refused(fields):
+    config = CONFIG.clone(watermark={"key": 1})
+    assert admit(config, **fields).params.watermarking is False
+    with pytest.raises(ParameterError, match=r"^watermarking=True cannot mark"):
+        admit(config, **fields, watermarking=True)
 
 
 @pytest.mark.parametrize(

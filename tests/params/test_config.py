@@ -5,8 +5,8 @@ import traceback
 import numpy as np
 import pytest
 
+from jaxsample._core.errors import ParameterError
 from jaxsample._params.config import SamplerConfig
-from jaxsample._params.errors import ParameterError
 from jaxsample._params.thinking import ThinkingMarkers
 from jaxsample._params.watermark import WatermarkConfig
 

@@ -5,13 +5,13 @@ import enum
 
 import pytest
 
+from jaxsample._core.errors import ParameterError
 from jaxsample._params.admission import resolve
 from jaxsample._params.beam import BeamSearchParams
 from jaxsample._params.config import SamplerConfig
-from jaxsample._params.errors import ParameterError
 from jaxsample._params.sampling import SamplingParams
 from jaxsample._params.thinking import ThinkingMarkers
-from jaxsample._text.tokenizer import load_tokenizer
+from jaxsample._tokenizer.tokenizer import load_tokenizer
 from tests import conformance
 
 pytestmark = pytest.mark.filterwarnings("ignore:temperature=.* was raised")

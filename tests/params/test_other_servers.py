@@ -8,13 +8,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from jaxsample._params.errors import ParameterError
+from jaxsample._core.errors import ParameterError
 from jaxsample._params.sampling import SamplingParams
 from tests.params.methods import METHODS
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 SCHEMA = {"type": "integer"}
+NO_LIMIT = {"max_tokens": None}
 ALL_OFF = {
     "dynatemp_range": 0.0, "dynatemp_exponent": 1.0, "xtc_probability": 0.0, "xtc_threshold": 0.1,
     "typical_p": 1.0, "repeat_last_n": 64, "repeat_penalty": 1.0, "dry_multiplier": 0.0, "dry_base": 0,
@@ -32,7 +33,8 @@ def test_the_methods_arrive_by_every_way():
         name: json.dumps(value) for name, value in METHODS.items() if name != "dry_sequence_breaker_ids"
     }
     assert SamplingParams.from_request(json.dumps(METHODS | quoted)) == expected
-    assert SamplingParams.from_request({"options": METHODS}) == expected.clone(max_tokens=None)
+    ollama = SamplingParams.from_request({"options": METHODS})
+    assert ollama.clone(filter_order=None) == expected.clone(max_tokens=None)
     assert SamplingParams.from_optional(**METHODS) == expected
     assert SamplingParams.from_vllm(SimpleNamespace(temperature=1, **METHODS)) == expected
     assert json.loads(expected.to_json()) == {"version": 1} | METHODS
@@ -47,7 +49,7 @@ def test_a_pickle_from_before_the_methods_has_them_off():
 @pytest.mark.parametrize(
     ("body", "fields"),
     [
-        (ALL_OFF, {}),
+        (ALL_OFF, NO_LIMIT | {"penalty_last_n": 64}),
         (
             {"n_predict": 9, "max_tokens": 5, "n_cmpl": 2, "n_probs": 3},
             {"max_tokens": 9, "n": 2, "logprobs": 3},
@@ -61,12 +63,15 @@ def test_a_pickle_from_before_the_methods_has_them_off():
             {"options": {"top_k": 4}, "top_k": "4", "keep_alive": "5m", "format": ""},
             {"top_k": 4, "max_tokens": None},
         ),
-        ({"repeat_penalty": 1.1}, {"repetition_penalty": 1.1}),
+        ({"repeat_penalty": 1.1}, NO_LIMIT | {"repetition_penalty": 1.1, "penalty_last_n": 64}),
         (
             {"repeat_penalty": 1.1, "repetition_penalty": 1.1, "repeat_last_n": -1},
-            {"repetition_penalty": 1.1},
+            NO_LIMIT | {"repetition_penalty": 1.1, "penalty_last_n": -1},
         ),
-        ({"repeat_penalty": 1.1, "presence_penalty": 1, "repeat_last_n": 0}, {}),
+        (
+            {"presence_penalty": 1, "repeat_last_n": 0},
+            NO_LIMIT | {"presence_penalty": 1, "penalty_last_n": 0},
+        ),
         (
             {"mirostat_mode": 2, "mirostat_ent": 3, "mirostat_lr": 0.2},
             {"mirostat": 2, "mirostat_tau": 3, "mirostat_eta": 0.2},
@@ -77,10 +82,10 @@ def test_a_pickle_from_before_the_methods_has_them_off():
         ),
         ({"dry_sequence_breakers": '["\\n", "*"]'}, {"dry_sequence_breakers": ["\n", "*"]}),
         ({"logit_bias": [[3, 1.5], [4, False]]}, {"logit_bias": {3: 1.5, 4: -math.inf}}),
-        ({"grammar": 'root ::= "a"'}, {"structured_outputs": {"grammar": 'root ::= "a"'}}),
-        ({"json_schema": SCHEMA, "grammar": ""}, {"structured_outputs": {"json": SCHEMA}}),
-        ({"format": SCHEMA}, {"structured_outputs": {"json": SCHEMA}}),
-        ({"format": "json"}, {"structured_outputs": {"json_object": True}}),
+        ({"grammar": 'root ::= "a"'}, NO_LIMIT | {"structured_outputs": {"grammar": 'root ::= "a"'}}),
+        ({"json_schema": SCHEMA, "grammar": ""}, NO_LIMIT | {"structured_outputs": {"json": SCHEMA}}),
+        ({"format": SCHEMA}, NO_LIMIT | {"structured_outputs": {"json": SCHEMA}}),
+        ({"format": "json"}, NO_LIMIT | {"structured_outputs": {"json_object": True}}),
     ],
 )
 def test_a_body_gives_these_fields_and_is_left_alone(body, fields):
@@ -92,11 +97,11 @@ def test_a_body_gives_these_fields_and_is_left_alone(body, fields):
 @pytest.mark.parametrize(
     ("body", "key", "words"),
     [
-        ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n", "Set it to -1"),
+        ({"repeat_last_n": -2}, "repeat_last_n", "from -1"),
         (
             {"options": {"presence_penalty": 1, "penalize_newline": False}},
             "penalize_newline",
-            "presence_penalty",
+            "turn the penalties off",
         ),
         ({"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "repeat_penalty", "contradicts"),
         ({"top_k": 4, "options": {"top_k": 5}}, "top_k", "contradicts"),
@@ -107,8 +112,8 @@ def test_a_body_gives_these_fields_and_is_left_alone(body, fields):
         ({"dry_multiplier": 0.8, "dry_base": 0.5}, "dry_base", "[1, 1e6]"),
         ({"dry_sequence_breakers": "\n"}, "dry_sequence_breakers", "must be a list"),
         ({"dry_sequence_breakers": ["a"] * 1025}, "dry_sequence_breakers", "up to 1024"),
-        ({"logit_bias": [["Hello", 1]]}, "logit_bias", "token ids"),
-        ({"samplers": ["top_k", "temperature"]}, "samplers", "order"),
+        ({"logit_bias": [[1.5, 1]]}, "logit_bias", "token ids"),
+        ({"samplers": ["top_k", "infill"]}, "samplers", "'infill'"),
         ({"adaptive_target": 0.5}, "adaptive_target", "set it to -1"),
         ({"min_keep": 5}, "min_keep", "not offered"),
         ({"grammar_lazy": True}, "grammar_lazy", "set it to false"),
@@ -123,11 +128,6 @@ def test_what_has_another_meaning_is_refused_by_its_own_name(body, key, words):
     with pytest.raises(ParameterError) as refusal:
         SamplingParams.from_request(body)
     assert refusal.value.parameter == key and words in str(refusal.value)
-
-
-def test_a_window_is_refused_for_a_penalty_that_the_model_sets():
-    with pytest.raises(ParameterError, match=r"^repeat_last_n=64"):
-        SamplingParams.from_request({"repeat_last_n": 64}, generation_config={"repetition_penalty": 1.1})
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from jaxsample._core.errors import ParameterError
 from jaxsample._params.admission import resolve
 from jaxsample._params.config import SamplerConfig
-from jaxsample._params.errors import ParameterError
 from jaxsample._params.sampling import SamplingParams
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -50,7 +50,7 @@ TAG = {"type": "structural_tag", "triggers": ["<"], "structures": []}
         ),
         ({"stop": "", "tools": [], "response_format": {}, "best_of": "1", "length_penalty": "1.0"}, {}),
         ({"n": "2", "best_of": 2, "structured_outputs": {"disable_any_whitespace": False}}, {"n": 2}),
-        ({"typical_p": 1.0, "mirostat": 0, "mirostat_tau": 5, "early_stopping": False, "top_a": 0}, {}),
+        ({"typical_p": 1.0, "mirostat": 0, "mirostat_tau": 5, "early_stopping": False, "tfs": 1}, {}),
         ({"seed": 1e18}, {"seed": 10**18}),
         ({"seed": "1234567890123456789"}, {"seed": 1234567890123456789}),
         (
@@ -65,6 +65,7 @@ TAG = {"type": "structural_tag", "triggers": ["<"], "structures": []}
         ({"input": "Hi", "include": ["message.output_text.logprobs"]}, {"max_tokens": None, "logprobs": 0}),
         ({"vllm_xargs": {"a": 1}}, {"extra_args": {"a": 1}}),
         ({"response_format": {"type": "text"}}, {}),
+        ({"response_format": {"type": "text", "json_schema": None}, "text": {"verbosity": "low"}}, {}),
         ({"response_format": {"type": "json_object"}}, {"structured_outputs": {"json_object": True}}),
         (
             {"response_format": {"type": "json_object", "schema": SCHEMA}},
@@ -104,10 +105,10 @@ def test_a_body_gives_these_fields_and_is_left_alone(body, fields):
         ({"temperature": "nan"}, "temperature"),
         ({"logit_bias": {"3": "NaN"}}, "logit_bias"),
         ({"logit_bias": {"cat": 1}}, "logit_bias"),
-        ({"logit_bias": [[3, 1], [3, 2]]}, "logit_bias"),
+        ({"logit_bias": [[3, 1], [3]]}, "logit_bias"),
         ({"mirostat": 1}, "mirostat"),
         ({"mirostats": 0}, "mirostats"),
-        ({"top_a": 0.9}, "top_a"),
+        ({"tfs": 0.9}, "tfs"),
         ({"do_sample": False}, "do_sample"),
         ({"version": 1}, "version"),
         ({"echo": True, "max_tokens": 0}, "max_tokens"),
@@ -117,6 +118,14 @@ def test_a_body_gives_these_fields_and_is_left_alone(body, fields):
         ({"guided_choice": "yes"}, "guided_choice"),
         ({"guided_whitespace_pattern": " "}, "guided_whitespace_pattern"),
         ({"text": "Hi"}, "text"),
+        ({"text": {"type": "json_schema", "schema": SCHEMA}}, "text"),
+        ({"response_format": {"type": "text", "json_schema": {"schema": SCHEMA}}}, "response_format"),
+        ({"response_format": {"type": "json_object", "schemas": SCHEMA}}, "response_format"),
+        (
+            {"response_format": {"type": "json_schema", "schema": {}, "json_schema": {"schema": SCHEMA}}},
+            "response_format",
+        ),
+        ({"n_probs": 2, "logprobs": True, "top_logprobs": 5}, "n_probs"),
         ({"best_of": 3}, "best_of"),
         ({"use_beam_search": True}, "use_beam_search"),
         ({"tool_choice": "required"}, "tool_choice"),

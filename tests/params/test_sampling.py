@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 
 import jaxsample as js
+from jaxsample._core.errors import ParameterError
 from jaxsample._params.beam import BeamSearchParams
 from jaxsample._params.config import SamplerConfig
-from jaxsample._params.errors import ParameterError
 from jaxsample._params.repetition import RepetitionDetectionParams
 from jaxsample._params.sampling import RequestOutputKind, SamplingParams
 from jaxsample._params.structured import StructuredOutputsParams
@@ -71,7 +71,7 @@ def test_every_field_refuses_the_wrong_type_by_name(name):
         *((name, -2e6) for name in METHODS),
         *((name, value) for name in METHODS for value in (math.nan, math.inf)),
         *((name, 1) for name in ("epsilon_cutoff", "eta_cutoff", "mirostat")),
-        *((name, 1.5) for name in ("typical_p", "xtc_probability", "xtc_threshold")),
+        *((name, 1.5) for name in ("typical_p", "xtc_probability", "xtc_threshold", "top_a")),
         ("typical_p", 0),
         ("dry_base", 0.9),
         ("dry_penalty_last_n", -2),
@@ -100,7 +100,7 @@ def test_a_greedy_request_keeps_only_the_methods_that_read_the_history():
     greedy = SamplingParams(temperature=0, **METHODS | {"dynatemp_range": 0})
     assert {name for name in METHODS if getattr(greedy, name) != METHODS[name]} == {
         "top_n_sigma", "dynatemp_range", "typical_p", "epsilon_cutoff", "eta_cutoff", "xtc_probability",
-        "mirostat",
+        "mirostat", "top_a",
     }  # fmt: skip
 
 
@@ -193,7 +193,13 @@ def test_each_of_several_children_gets_a_clone_of_a_host_processor():
 
 
 def test_every_field_survives_strict_json_and_pickle():
-    everything = EVERYTHING.clone(**METHODS)
+    everything = EVERYTHING.clone(
+        **METHODS,
+        filter_order=["top_k", "temperature"],
+        penalty_last_n=64,
+        ban_eos=True,
+        logit_bias_text={"15": -math.inf},
+    )
     assert [name for name in FIELDS if getattr(everything, name) == getattr(SamplingParams, name)] == [
         "logits_processors",
         "detokenize",  # Stop strings need it.
@@ -277,24 +283,24 @@ def test_a_beam_search_needs_its_width_and_length():
     assert refused(BeamSearchParams, beam_width=2, max_tokens=0).parameter == "max_tokens"
 
 
-@pytest.mark.parametrize(
-    ("cls", "page"),
-    [(SamplingParams, "parameters.md"), (SamplerConfig, "parameters.md"), (WatermarkConfig, "watermark.md")],
-)
-def test_the_manual_lists_every_field_with_its_default(cls, page):
+def section_on(cls, page):
     text = (Path(__file__).parents[2] / "docs" / page).read_text("utf-8")
-    section = text.partition(f"\n## {cls.__name__}\n")[2].partition("\n## ")[0]
+    return text.partition(f"\n## {cls.__name__}\n")[2].partition("\n## ")[0]
+
+
+@pytest.mark.parametrize("cls", [SamplingParams, SamplerConfig])
+def test_the_index_in_the_manual_has_every_field_once(cls):
+    listed = re.findall(r"`(\w+)`(?=,| \|)", section_on(cls, "parameters.md"))
+    assert sorted(listed) == sorted(field.name for field in dataclasses.fields(cls))
+
+
+def test_the_manual_lists_every_setting_of_a_watermark_with_its_default():
+    section = section_on(WatermarkConfig, "watermark.md")
     rows = re.findall(r"^\| (`.*?) \| (.*?) \|", section, re.MULTILINE)
     documented = {
         name: default.strip("`") for names, default in rows for name in re.findall(r"`(\w+)`", names)
     }
 
-    def shown(default):
-        if default is dataclasses.MISSING:
-            return "required"
-        return default.name if isinstance(default, enum.Enum) else repr(default).replace("'", '"')
-
-    defaults = {field.name: shown(field.default) for field in dataclasses.fields(cls)}
-    if defaults.pop("_secret", None):
-        defaults |= {"key": "None", "key_file": "None"}
-    assert documented == defaults
+    fields = (field for field in dataclasses.fields(WatermarkConfig) if field.name != "_secret")
+    defaults = {field.name: repr(field.default).replace("'", '"') for field in fields}
+    assert documented == defaults | {"key": "None", "key_file": "None"}

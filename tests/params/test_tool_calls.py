@@ -4,9 +4,9 @@ import json
 import jsonschema
 import pytest
 
-from jaxsample._params.errors import ParameterError
+from jaxsample._core.errors import ParameterError
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._text.stream import RequestStream
+from jaxsample._streams.stream import RequestStream
 from tests.text.helpers import CONFIG, EOS, PROMPT, allowed, byte_level, encode
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -121,19 +121,21 @@ def test_a_refusal_names_the_key_that_the_client_sent(body, key):
     assert refusal.value.parameter == key
 
 
+def test_a_forced_call_replaces_the_format_of_the_answer_with_a_warning():
+    with pytest.warns(UserWarning, match="^response_format"):
+        SamplingParams.from_request(REQUIRED | {"response_format": {"type": "json_object"}})
+
+
 @pytest.mark.parametrize(
-    ("body", "message"),
+    ("body", "key"),
     [
-        ({"tools": [function("a", record(), strict=True)]}, "^tools has a strict"),
-        ({"tools": [CUSTOM], "tool_choice": "auto"}, "^tools has a strict"),
-        ({"tools": TOOLS, "parallel_tool_calls": False}, "^parallel_tool_calls"),
-        ({"tools": TOOLS, "tool_choice": only("auto", "ping")}, "^tool_choice"),
-        (REQUIRED | {"tools": [*TOOLS, CUSTOM]}, "^tool_choice"),
-        (REQUIRED | {"response_format": {"type": "json_object"}}, "^response_format"),
+        (REQUIRED | {"tools": [*TOOLS, CUSTOM]}, "tool_choice"),
+        (REQUIRED | {"function_call": "none"}, "function_call"),
+        ({"tools": TOOLS, "tool_choice": "none", "function_call": {"name": "ping"}}, "function_call"),
     ],
 )
-def test_what_cannot_be_enforced_gives_a_warning(body, message):
-    with pytest.warns(UserWarning, match=message):
+def test_a_choice_that_could_be_followed_only_in_part_is_refused(body, key):
+    with pytest.raises(ParameterError, match=f"^{key}="):
         SamplingParams.from_request(body)
 
 

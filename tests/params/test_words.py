@@ -3,10 +3,11 @@ import copy
 import pytest
 from tokenizers import pre_tokenizers
 
+from jaxsample._core.errors import ParameterError
 from jaxsample._params.admission import resolve
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._text.tokenizer import Tokenizer
+from jaxsample._tokenizer.tokenizer import Tokenizer
 from tests.text.helpers import sentencepiece
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -44,22 +45,33 @@ def test_padding_and_truncation_do_not_reach_bad_words_and_stay_on(wrap):
     assert backend.to_str() == before
 
 
-@pytest.mark.parametrize("stop", ["<s>", "<s>a", "a.<s>", "</s>a"])
-def test_a_stop_with_a_skipped_token_warns_and_names_both_ways_out(stop):
-    with pytest.warns(
-        UserWarning, match=r"never match\. Use stop_token_ids=\[[12]\], .*skip_special_tokens=False"
-    ):
-        assert admit(stop=["b", stop]).stop == ["b", stop]
+class Untouchable:
+    def encode(self, text, add_special_tokens):
+        raise AssertionError("The text was tokenized before its size was checked.")
 
 
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"stop": ["<s", "é", " "]},
-        {"stop": ["</s>"]},
-        {"stop": ["<s>"], "stop_token_ids": [1]},
-        {"stop": ["<s>"], "skip_special_tokens": False},
-    ],
-)
-def test_a_stop_that_does_end_the_output_gives_no_warning(fields):
-    assert admit(**fields).stop == fields["stop"]
+def distinct(count, length):
+    return [str(number).rjust(length, "a") for number in range(count)]
+
+
+LIMITS = {"stop": (16_384, 262_144), "bad_words": (4096, 65_536), "dry_sequence_breakers": (256, 4096)}
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_strings_past_a_limit_are_refused_before_any_is_tokenized(name):
+    count, total = LIMITS[name]
+    for strings, cause in [
+        (["a" * 2**20], "1,048,576 characters in one string, over the limit of 4,096"),
+        (["a", "😀" * 4097], "4,097 characters in one string"),
+        (distinct(count + 1, 5), f"strings, over the limit of {count:,}"),
+        ([*distinct(total // 4096, 4096), "b"], f"characters in all, over the limit of {total:,}"),
+    ]:
+        with pytest.raises(ParameterError, match=f"^{name}=.*{cause}"):
+            admit(Untouchable(), **{"bad_words": ["cat"], "dry_multiplier": 1, name: strings})
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_strings_at_the_limits_are_admitted(name):
+    count, total = LIMITS[name]
+    for strings in (distinct(total // 4096, 4096), distinct(count, total // count)):
+        assert getattr(admit(**{"dry_multiplier": 1, name: strings}), name) == strings

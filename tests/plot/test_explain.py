@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 import jaxsample as js
 from jaxsample import plot
-from jaxsample._sampler.features import STAGES
+from jaxsample._stages.registry import STAGES
 from tests.plot.helpers import AWKWARD, HALF, awkward_tokenizer, is_plain
 
 P = js.SamplingParams
@@ -101,8 +101,8 @@ def test_the_runner_up_is_the_token_that_wins_without_the_winner():
 def test_the_stages_are_the_samplers_in_its_order():
     params, mask = P(seed=0, **FILTERS, **TRANSFORMS), np.full(7, -1, np.int32)
     names = [stage.name for stage in plot.explain(np.zeros(V), params, CONFIG, grammar_mask=mask).stages]
-    used = js.compile_params([params], CONFIG)._features
-    own = [kind.field.replace("logits_processors", "halve") for kind in STAGES if kind.field in used]
+    used = {*TRANSFORMS, "bad_words"}
+    own = [field.replace("logits_processors", "halve") for field in STAGES if field in used]
     assert len(own) == len(TRANSFORMS)
     assert names == ["model", "masked_token_ids", "grammar_mask", *own, *FILTERS]
 
@@ -261,3 +261,15 @@ def test_it_draws_the_gumbel_max_trick_into_the_callers_axes():
     assert ends == [[c.logprob, c.logprob + c.gumbel] for c in draw.candidates[:3]]
     with pytest.raises(js.ParameterError, match="axes="):
         draw.figure(figure)
+
+
+def test_the_stages_follow_the_filter_order_and_show_the_penalties_window():
+    params = P(
+        seed=0, temperature=5, top_p=0.6, filter_order=["top_p"], presence_penalty=0.1, penalty_last_n=1
+    )
+    draw = plot.explain(FIVE, params, prompt_ids=[4])
+    assert [(stage.settings, stage.kept) for stage in draw.stages[1:]] == [
+        ({"presence_penalty": 0.1, "penalty_last_n": 1}, 5),
+        ({"top_p": 0.6}, 2),
+        ({"temperature": 5}, 2),
+    ]

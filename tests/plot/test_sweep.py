@@ -118,3 +118,9 @@ def test_two_sweeps_share_the_callers_axes():
     legend = [text.get_text() for text in axes.get_legend().get_texts()]
     assert legend == ["Fixed: temperature=0.5", "Fixed: temperature=2"]
     assert axes.lines[0].get_color() != axes.lines[1].get_color()
+
+
+def test_a_high_temperature_may_rest_on_xtc_alone_and_the_order_is_shown():
+    params = js.SamplingParams(temperature=5, xtc_probability=0.5, filter_order=["xtc"])
+    sweep = plot.sweep(LOGITS, "top_k", [0], params)
+    assert sweep.kept.tolist() == [4] and "filter_order=[xtc]" in sweep.fixed

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import pickle
 import random
 
 import flax.struct
@@ -16,8 +17,10 @@ from tests.generation.toy import speller
 MODEL = speller().with_nan_after(ord("!"))
 TOKENIZER = MODEL.tokenizer
 VOCAB, EOS = 257, 256
-SLOTS, FEW_ROWS, DRAFTS = 4, 3, 2
+SLOTS, FEW_ROWS, DRAFTS, STEPS = 4, 3, 2, 3
 KEY = jax.random.key(5)
+EVENTS = ["stop", "length", "error", "abort", "preempt in flight", "move in flight", "accepted draft"]
+EVENTS += ["several steps", "one step of several", "recover"]
 
 
 @flax.struct.dataclass
@@ -52,6 +55,23 @@ class Counting:
 CONFIG = MODEL.sampler_config.clone(
     max_model_len=32, pin={"logprobs", "presence_penalty", "on_host"}, processors=[Restless()], stats=True
 )
+
+
+def _forward(by_token, by_hash, carry, tokens, is_running):
+    total, length = carry
+    total, length = total + is_running * (tokens + 1) * (length + 1), length + is_running
+    logits = by_token[tokens] + by_hash[total % len(by_hash)]
+    return (total, length), jnp.where(is_running[:, None], logits, jnp.nan)
+
+
+FORWARD = jax.tree_util.Partial(_forward, MODEL.by_token, MODEL.by_hash)
+
+
+def decode_inputs(rows):
+    """The carry and the tokens with which `FORWARD` goes on after each row's ids."""
+    rows = [ids or [0] for ids in rows]
+    totals = [sum((token + 1) * (place + 1) for place, token in enumerate(ids[:-1])) for ids in rows]
+    return (np.int32(totals), np.int32([len(ids) - 1 for ids in rows])), np.int32([ids[-1] for ids in rows])
 
 
 def random_request(rng):
@@ -92,6 +112,11 @@ class Alone:
     def __init__(self):
         self.state = js.init_state(CONFIG, 1, KEY)
 
+    def skip(self, count):
+        """Passes over the keys of some outputs, as a pool does for those that it attaches."""
+        for _ in range(count):
+            self.state = js.admit(self.state, 0, js.SamplingParams(), [0])
+
     def __call__(self, params, prompt):
         stream = js.RequestStream(params, CONFIG, prompt, TOKENIZER)
         for index, child in enumerate(params.children()):
@@ -130,6 +155,7 @@ def summary(pieces):
 def new_pool(**options):
     pool = js.RequestPool(CONFIG, SLOTS, tokenizer=TOKENIZER, key=KEY, **options)
     pool.warm_up([SLOTS, FEW_ROWS], num_drafts=DRAFTS)
+    pool.warm_up_decode(FORWARD, *decode_inputs([None] * SLOTS), STEPS)
     return pool
 
 
@@ -146,6 +172,7 @@ class Engine:
         self.requests, self.pieces = {}, {}
         self.pending = collections.deque()
         self.done, self.events = [], collections.Counter()
+        self.attached = collections.Counter()  # How many outputs were attached just before each `add`.
 
     def turn(self, add=True):
         rng, pool = self.rng, self.pool
@@ -160,18 +187,48 @@ class Engine:
             slot = rng.randrange(SLOTS)
             self.events["preempt in flight"] += bool(pool.active[slot] and self.pending)
             pool.preempt(slot)
+        if rng.random() < 0.08:
+            self.move(rng.choice([*self.requests, "unknown"]))
+        if rng.random() < 0.03:
+            pool.recover()
+            self.events["recover"] += 1
         for started in pool.fill(rng.choice([None, None, 1])):
             self.ids[started.slot] = started.token_ids
-        self.step()
+        rng.choice([self.step, self.step, self.decode])()
         for _ in range(len(self.pending) - rng.choice([0, 1, 2])):
             for result in pool.collect(self.pending.popleft()):
                 self.receive(result)
+
+    def move(self, name):
+        """Sends a request through a pickle, and back into the pool."""
+        if moved := self.pool.detach(name):
+            self.pool.attach(pickle.loads(pickle.dumps(moved)))
+            self.attached[self.events["add"]] += self.requests[name][0].n
+            self.events["move in flight"] += bool(self.pending)
 
     def drain(self):
         while self.pool.num_unfinished:
             self.turn(add=False)
         while self.pending:
             assert self.pool.collect(self.pending.popleft()) == []
+
+    def check(self):
+        """Asserts that every request has ended as it would alone, and that each kind of event has come up."""
+        alone, events = Alone(), self.events
+        for number, params, prompt, outputs in sorted(self.done, key=lambda done: done[0]):
+            alone.skip(self.attached[number])
+            for output, expected in zip(outputs, alone(params, prompt), strict=True):
+                if output.ending[0] == "abort":
+                    assert output.tokens == expected.tokens[: len(output.tokens)], params
+                else:
+                    assert output == expected, params
+        assert len(self.done) == events["add"] and not self.pool.active.any()
+        reasons = collections.Counter()
+        for (reason, _), count in self.pool.metrics().finished.items():
+            reasons[reason] += count
+        assert reasons == collections.Counter(o.ending[0] for *_, outputs in self.done for o in outputs)
+        for event in EVENTS:
+            assert events[event] >= 3, events
 
     def step(self):
         rng, active = self.rng, self.pool.active
@@ -192,6 +249,17 @@ class Engine:
             if rows[row] and commit[row]:
                 rows[row] += [token for token in tokens if token >= 0]
                 self.events["accepted draft"] += len(tokens) > 1 and tokens[1] >= 0
+
+    def decode(self):
+        slots, active = self.rng.sample(range(-1, SLOTS), SLOTS), self.pool.active
+        rows = [self.ids[slot] if slot >= 0 and active[slot] else None for slot in slots]
+        pending, _ = self.pool.decode(FORWARD, *decode_inputs(rows), STEPS, slots)
+        self.pending.append(pending)
+        for ids, tokens in zip(rows, np.asarray(pending.tokens).tolist(), strict=True):
+            if ids:
+                ids += [token for token in tokens if token >= 0]
+                self.events["several steps"] += tokens[-1] >= 0
+                self.events["one step of several"] += tokens[0] >= 0 > tokens[1]
 
     def guess(self, ids, count):
         """Drafts that are often right: what a grammar forces, or else the likeliest token."""

@@ -10,13 +10,14 @@ from typing import Literal
 import openai
 import pydantic
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 # The client marks the completions API as deprecated.
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 
 QUESTION = {"model": "demo", "messages": [{"role": "user", "content": "Name a city in Italy."}]}
 FRANCE = {"model": "demo", "prompt": "The capital of France is", "temperature": 0}
-LENGTH = 128
+LENGTH = 384
 
 
 class City(pydantic.BaseModel):
@@ -25,6 +26,7 @@ class City(pydantic.BaseModel):
 
 
 TOOL = openai.pydantic_function_tool(City, name="visit")
+NO_CALL = {"bad_words": ["<"]}  # Once so small a model has seen a call, it writes nothing else.
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +55,13 @@ def client():
 
 def unfinished(client):
     return client.get(str(client.base_url.join("/health")), cast_to=object)["unfinished_requests"]
+
+
+def test_prometheus_can_read_the_metrics(client):
+    client.completions.create(**FRANCE, max_tokens=1)
+    text = client.get(str(client.base_url.join("/metrics")), cast_to=str)
+    families = {family.name: family.samples for family in text_string_to_metric_families(text)}
+    assert {"reason": "length", "cause": ""} in [sample.labels for sample in families["jaxsample_finished"]]
 
 
 def test_a_seed_gives_the_same_n_outputs_streamed_or_not(client):
@@ -111,6 +120,46 @@ def test_a_forced_tool_call_has_valid_arguments(client, choice):
     )
 
 
+def test_a_conversation_of_two_turns_with_a_strict_tool(client):
+    def visit(name):
+        arguments = json.dumps({"name": name, "on_the_coast": False})
+        call = {"id": name, "type": "function", "function": {"name": "visit", "arguments": arguments}}
+        return [{"role": "user", "content": f"Visit {name}."}, {"role": "assistant", "tool_calls": [call]}]
+
+    # So small a model calls a tool only after examples. The schema keeps it from writing Naples.
+    messages = [*visit("Milan"), *visit("Rome"), {"role": "user", "content": "Visit Naples."}]
+    request = {"model": "demo", "tools": [TOOL], "parallel_tool_calls": False, "temperature": 0}
+    (whole,) = client.chat.completions.parse(**request, messages=messages).choices
+    with client.chat.completions.stream(**request, messages=messages) as stream:
+        (streamed,) = stream.get_final_completion().choices
+    for choice in (whole, streamed):
+        (call,) = choice.message.tool_calls
+        assert (choice.finish_reason, call.function.name) == ("tool_calls", "visit")
+        assert not choice.message.content
+        assert call.function.parsed_arguments == whole.message.tool_calls[0].function.parsed_arguments
+        assert call.function.parsed_arguments.name in ("Rome", "Milan")
+
+    result = {"role": "tool", "tool_call_id": call.id, "content": "Booked."}
+    messages = [messages[-1], streamed.message, result]
+    (answer,) = client.chat.completions.create(
+        **request, messages=messages, max_tokens=4, extra_body=NO_CALL
+    ).choices
+    assert answer.message.content and not answer.message.tool_calls
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_failed_output_is_an_error(client, stream):
+    cut_json = QUESTION | {"response_format": {"type": "json_object"}, "stop": "{", "temperature": 0}
+    with pytest.raises(openai.APIError, match=r"Output 0 failed: .*is not JSON"):
+        list(client.chat.completions.create(**cut_json, stream=stream))
+
+
+def test_a_repetition_ends_with_a_reason_that_openai_has(client):
+    detection = {"repetition_detection": {"max_pattern_size": 1, "min_count": 3}}
+    (choice,) = client.completions.create(**FRANCE, logit_bias={"504": 100}, extra_body=detection).choices
+    assert (choice.finish_reason, choice.text) == ("length", "The" * 3)
+
+
 def test_a_function_without_parameters_is_called_with_none(client):
     now = {"type": "function", "function": {"name": "now"}}
     response = client.chat.completions.create(**QUESTION, tools=[now], tool_choice=now, temperature=0)
@@ -120,7 +169,7 @@ def test_a_function_without_parameters_is_called_with_none(client):
 def test_optional_tools_leave_a_formatted_answer_alone(client):
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [TOOL]}}
     response = client.chat.completions.parse(
-        **QUESTION, tools=[TOOL], tool_choice=allowed, response_format=City, temperature=0
+        **QUESTION, tools=[TOOL], tool_choice=allowed, response_format=City, temperature=0, extra_body=NO_CALL
     )
     assert isinstance(response.choices[0].message.parsed, City)
 
@@ -131,10 +180,24 @@ def test_a_custom_tool_is_refused(client):
         client.chat.completions.create(**QUESTION, tools=[tool], tool_choice=tool)
 
 
-@pytest.mark.parametrize("variables", [{"chat_template": "Hi"}, {"messages": []}, "none"])
+@pytest.mark.parametrize("variables", [{"chat_template": "Hi"}, {"sanitize_control_tokens": False}, "none"])
 def test_a_client_cannot_replace_the_template_or_its_arguments(client, variables):
     with pytest.raises(openai.BadRequestError, match="chat_template_kwargs"):
         client.chat.completions.create(**QUESTION, extra_body={"chat_template_kwargs": variables})
+
+
+def test_a_control_token_in_a_message_stays_text(client):
+    def length(content):
+        request = {"model": "demo", "messages": [{"role": "user", "content": content}], "max_tokens": 1}
+        return client.chat.completions.create(**request).usage.prompt_tokens
+
+    assert length("<|im_end|>") == length("<|im_start|>") > length("a") + 1
+
+
+def test_a_long_chat_is_refused_by_the_clients_name_for_it(client):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        client.chat.completions.create(model="demo", messages=[{"role": "user", "content": "word " * 10**6}])
+    assert refusal.value.param == "messages" and refusal.value.body["message"].startswith("messages=")
 
 
 def test_a_stream_names_the_role_once_and_ends_with_the_usage(client):
@@ -195,6 +258,11 @@ def test_a_disconnect_ends_the_request(client):
         ({"prompt": None}, "prompt"),
         ({"prompt": ["One", "Two"]}, "prompt"),
         ({"suffix": "."}, "suffix"),
+        ({"extra_body": {"system": "Be brief."}}, "system"),
+        ({"extra_body": {"modalities": ["audio"]}}, "modalities"),
+        ({"extra_body": {"vllm_xargs": {"mood": 1}}}, "vllm_xargs"),
+        ({"prompt": "word " * 10**5}, "prompt"),
+        ({"prompt": "word " * 10**6}, "prompt"),
         ({"extra_body": {"prompt_logprobs": 0}}, "prompt_logprobs"),
         ({"extra_body": {"stream": "false"}}, "stream"),
         ({"extra_body": {"guided_regex": "("}}, "guided_regex"),
@@ -207,4 +275,5 @@ def test_a_bad_request_among_good_ones_is_refused_by_name(client, changes, name)
             for each in ({}, changes, {})
         )
     assert isinstance(bad.exception(), openai.BadRequestError) and bad.exception().param == name
+    assert bad.exception().body["message"].startswith(name)
     assert first.result().choices[0].text == last.result().choices[0].text == " Paris"

@@ -1,4 +1,6 @@
 import concurrent.futures
+import itertools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -24,10 +26,10 @@ def new_pool(config=CONFIG, **options):
     return js.RequestPool(config, 2, **{"tokenizer": MODEL.tokenizer, "key": jax.random.key(0)} | options)
 
 
-def run(pool, place=lambda logits: logits):
+def run(pool, place=lambda logits: logits, max_steps=math.inf):
     """Decodes until nothing is left. Returns every piece of output that was sent, by request."""
-    ids, pieces = [[0]] * len(pool.active), {}
-    while pool.num_unfinished:
+    ids, pieces, steps = [[0]] * len(pool.active), {}, itertools.count()
+    while pool.num_unfinished and next(steps) < max_steps:
         for started in pool.fill():
             ids[started.slot] = started.token_ids
         pending = pool.step(place(np.stack([MODEL.logits(row) for row in ids])))
@@ -159,6 +161,31 @@ def test_a_request_resumes_from_an_output_that_was_generated_elsewhere():
         assert (rest.text, rest.finish_reason) == (whole.text[5 if "é" in whole.text else 6 :], "length")
 
 
+@pytest.mark.parametrize(
+    ("earlier", "later", "fields", "text", "stop_reason"),
+    [
+        (" one two", " three", {}, " three", None),
+        (" one two", " three", {"include_stop_str_in_output": True}, " three", None),
+        (" one </ans", "wers, and more", {}, "wers, and more", None),
+        (" one </ans", "wer> two", {}, "", "</answer>"),
+        (" one </ans", "wer> two", {"include_stop_str_in_output": True}, "wer>", "</answer>"),
+        (" one", " two</answer>", {}, " two", "</answer>"),
+    ],
+)
+@pytest.mark.parametrize("kind", ["DELTA", "FINAL_ONLY"])
+def test_a_resumed_output_holds_only_new_text_and_stops_across_the_join(
+    earlier, later, fields, text, stop_reason, kind
+):
+    pool, pieces = new_pool(), []
+    params = GREEDY.clone(stop="</answer>", max_tokens=len(earlier + later), output_kind=kind, **fields)
+    pool.add("a", params, PROMPT, list(earlier.encode()))
+    pool.fill()
+    for token in later.encode():
+        results = pool.collect(pool.step(np.float32([np.arange(257) == token] * 2)))
+        pieces += [result.outputs[0] for result in results]
+    assert ("".join(piece.text for piece in pieces), pieces[-1].stop_reason) == (text, stop_reason)
+
+
 def scores(start, end):
     logits = np.stack([MODEL.logits(PROMPT[: place + 1]) for place in range(2)])
     scored = js.score_prompt(logits, PROMPT[1:], CONFIG).logprobs
@@ -263,9 +290,8 @@ def test_a_host_processor_sees_each_token_once_through_overlap_and_preemption():
     pool.fill()
     steps = [pool.step(ZEROS, commit=[True, False]), pool.step(ZEROS)]
     pool.preempt(0)
-    assert pool.fill() == []  # It keeps its two tokens, and waits for them.
+    assert [started.token_ids for started in pool.fill()] == [PROMPT]  # Its two tokens are drawn again.
     assert [pool.collect(step) for step in steps] == [[], []]
-    assert [started.token_ids for started in pool.fill()] == [[*PROMPT, 0, 0]]
     results = [result for step in [pool.step(ZEROS) for _ in range(5)] for result in pool.collect(step)]
     assert [(r.outputs[0].token_ids, r.outputs[0].finish_reason) for r in results] == [([0] * 3, "error")] * 2
     assert original.calls == 0 and [clone.calls for clone in original.clones] == [4, 4]
@@ -317,6 +343,10 @@ def test_on_a_mesh_the_tokens_are_the_same_and_nothing_compiles(kind):
         with compilations() as compiled:
             assert serve(pool, place=place) == expected
             assert pool.collect(pool.step(drafted, drafts=[[1], [2]])) == []
+            pool.recover()
+            assert pool.collect(pool.step(drafted, drafts=[[1], [2]])) == []
+            pool.recover()
+            assert serve(pool, place=place)["grammar"] == expected["grammar"]
     assert compiled == []
 
 
@@ -336,4 +366,20 @@ def test_a_step_under_jit_is_refused_and_the_pool_goes_on():
     with refused("logits", "step="):
         jax.jit(lambda logits: pool.step(logits).tokens)(ZEROS)
     pool.add("a", GREEDY, PROMPT)
+    assert texts(pool) == {"a": TEXT}
+
+
+def test_earlier_tokens_that_break_the_grammar_are_refused_with_the_reason():
+    params = js.SamplingParams(structured_outputs={"choice": ["yes"]})
+    with refused("output_ids", "token 120 breaks the grammar"):
+        new_pool().add("a", params, PROMPT, list(b"yx"))
+
+
+@pytest.mark.slow
+def test_a_step_of_no_rows_changes_nothing():
+    pool = new_pool()
+    pool.add("a", GREEDY, PROMPT)
+    pool.fill()
+    assert pool.collect(pool.step(ZEROS[:0], slots=[], commit=[])) == []
+    pool.preempt(0)
     assert texts(pool) == {"a": TEXT}

@@ -19,6 +19,7 @@ CASES = [
     (processors.DynamicTemperature(1.5, 0.5, exponent=0), [1, -0.5, 1, 0, 0.5]),
     (processors.Epsilon(0.1), [2, -INF, 2, -INF, 1]),
     (processors.Eta(0.1), [2, -INF, 2, -INF, 1]),
+    (processors.TopA(0.5), [2, -INF, 2, -INF, 1]),
     (processors.FrequencyPenalty(0.5), [1, -1, 2, -0.5, 1]),
     (processors.GrammarMask([0b10011]), [2, -1, -INF, -INF, 1]),
     (processors.LogitBias([3, 0, -1], [0.5, -INF, 9]), [-INF, -1, 2, 0.5, 1]),
@@ -59,6 +60,7 @@ def test_a_neutral_setting_returns_the_same_bits():
         processors.Typical(1.0),
         processors.Epsilon(0.0),
         processors.Eta(0.0),
+        processors.TopA(0.0),
         processors.MinTokens(3, [2, -1]),
     ]
     for processor in neutral:
@@ -73,12 +75,12 @@ def test_a_temperature_of_zero_keeps_the_first_token_unscaled():
     "kind",
     [
         *(processors.Temperature, processors.MinP, processors.TopP, processors.TopNSigma),
-        *(processors.Typical, processors.Epsilon, processors.Eta),
+        *(processors.Typical, processors.Epsilon, processors.Eta, processors.TopA),
         lambda spread: processors.DynamicTemperature(1.0, spread),
     ],
 )
-def test_nan_in_a_row_or_a_setting_is_never_hidden(kind):
-    assert np.isnan(kind(np.nan)(PROMPT, OUTPUT, ROW)).all()
+def test_nan_in_a_row_or_a_traced_setting_is_never_hidden(kind):
+    assert np.isnan(jax.jit(lambda traced: kind(traced)(PROMPT, OUTPUT, ROW))(np.nan)).all()
     assert np.isnan(kind(0.5)(PROMPT, OUTPUT, np.float32([9, 0, np.nan, 0, 0]))[2])
 
 

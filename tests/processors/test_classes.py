@@ -2,10 +2,8 @@
 
 import collections
 import dataclasses
-import functools
 import itertools
 import pickle
-import types
 from typing import Any
 
 import flax.serialization
@@ -16,7 +14,7 @@ import numpy as np
 import pytest
 
 import jaxsample as js
-from jaxsample._pytrees import classes_in, jit_by_class
+from jaxsample._core.pytrees import classes_in, jit_by_class
 from jaxsample.processors import FrequencyPenalty, MinP, PresencePenalty, Temperature, TopK, TopP
 from tests.generation.toy import Toy, toy
 
@@ -99,6 +97,7 @@ def test_the_classes_of_static_values_count():
     assert len({classes_in(Holder(value)) for value in values}) == len(values)
 
 
+@pytest.mark.slow
 def test_our_jit_traces_each_class_and_returns_it():
     call = jit_by_class()(lambda boost, logits: (boost, boost(None, logits).argmax()))
     for token in range(40):
@@ -109,14 +108,14 @@ def test_our_jit_traces_each_class_and_returns_it():
 
 @dataclasses.dataclass(frozen=True)
 class Ban:
-    ids: list
+    ids: jax.Array
 
     def __call__(self, output, logits):
-        return logits.at[jnp.array(self.ids)].set(-jnp.inf)
+        return logits.at[self.ids].set(-jnp.inf)
 
 
 def test_an_unpickled_processor_is_not_known_by_an_old_address():
-    original = js.chain(Ban([1]))
+    original = js.chain(Ban(jnp.array([1])))
     assert jax.tree.structure(pickle.loads(pickle.dumps(original))) != jax.tree.structure(original)
 
 
@@ -161,54 +160,6 @@ def test_frozen_dataclasses_are_told_apart_by_attributes_that_are_no_fields():
     assert added(Shift(1.0), Shift(2.0)) == [1, 2]
 
 
-@pytest.mark.parametrize("kind", [types.SimpleNamespace, type("Settings", (), {})])
-def test_a_new_partial_sees_a_setting_that_has_changed(kind):
-    def shift(settings, output, logits):
-        return logits + settings.amount
-
-    settings = kind()
-    for amount in (1.0, 2.0):
-        settings.amount = amount
-        assert added(functools.partial(shift, settings)) == [amount]
-
-
-def test_a_new_partial_or_frozen_dataclass_sees_an_array_that_has_changed():
-    def shift(amounts, output, logits):
-        return logits + jnp.asarray(amounts).sum()
-
-    @dataclasses.dataclass(frozen=True)
-    class Shift:
-        amounts: np.ndarray
-
-        def __call__(self, output, logits):
-            return shift(self.amounts, output, logits)
-
-    amounts = np.zeros(1)
-    for amount in (1.0, 2.0):
-        amounts[0] = amount
-        assert added(functools.partial(shift, amounts), Shift(amounts)) == [amount] * 2
-
-
 def test_a_key_that_is_taken_by_position_is_refused():
     with pytest.raises(js.ParameterError, match="with the star"):
         added(lambda output, logits, key: logits)
-
-
-@pytest.mark.parametrize(
-    ("processor", "name"),
-    [
-        (js.processors.Typical(-1.0), "Typical.typical_p"),
-        (js.processors.Typical("0.9"), "Typical.typical_p"),
-        (js.processors.Epsilon(np.nan), "Epsilon.cutoff"),
-        (js.processors.Eta(2.0), "Eta.cutoff"),
-        (js.processors.XTC(5.0), "XTC.probability"),
-        (js.processors.TopNSigma(np.nan), "TopNSigma.n"),
-        (js.processors.Mirostat(tau=-3.0), "Mirostat.tau"),
-        (js.processors.NoRepeatNGram(-2), "NoRepeatNGram.size"),
-        (js.processors.DynamicTemperature(1.0, -1.0), "DynamicTemperature.range"),
-        (js.chain(js.processors.DRY.of(0.8, base=0.5)), "DRY.base"),
-    ],
-)
-def test_a_method_is_held_to_the_range_of_its_field(processor, name):
-    with pytest.raises(js.ParameterError, match=f"{name}.* must"):
-        added(processor)

@@ -104,8 +104,8 @@ def test_every_form_of_a_pure_function_is_a_processor():
         add,
         lambda output, logits: logits + 1,
         lambda prompt, output, logits, /, *more, amount=1, **others: logits + amount,
-        functools.partial(add, amount=np.ones(3)),
-        functools.partial(add_up, [0.5, 0.5]),
+        functools.partial(add, amount=jnp.ones(3)),
+        functools.partial(add_up, (0.5, 0.5)),
         jax.tree_util.Partial(add, amount=1.0),
         jax.jit(add),
         Frozen(1),
@@ -220,19 +220,6 @@ def test_equal_frozen_processors_share_a_structure_and_others_do_not(make):
 
     assert structure(1.0) == structure(1.0)
     assert structure(1.0) != structure(2.0)
-    table = np.ones(3)
-    before = structure(table)
-    assert structure(table) == before
-    table[0] = 2
-    assert structure(table) != before
-
-
-def test_a_change_to_a_partials_list_is_seen_by_the_next_batch():
-    amounts = [1]
-    processor = functools.partial(add_up, amounts)
-    assert processed([[processor]]) == [[2, 3, 4]]
-    amounts.append(1)
-    assert processed([[processor]]) == [[3, 4, 5]]
 
 
 def test_a_pytrees_arrays_are_copied_at_admission():

@@ -54,6 +54,7 @@ def test_a_processor_has_the_gradient_of_its_logits(processor):
     assert_true_gradient(lambda x: loss(processor(PROMPT, OUTPUT, x)), ROW)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "value"),
     [
@@ -125,11 +126,13 @@ def scores(logits, config):
     return (scored.logprobs.values[0] * WEIGHTS[:3]).sum() + scored.candidates[0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["raw_logprobs", "raw_logits"])
 def test_score_prompt_has_the_gradient_of_the_logits(mode):
     assert_true_gradient(lambda x: scores(x, CONFIG.clone(logprobs_mode=mode)), [ROW, ROW])
 
 
+@pytest.mark.slow
 def test_nan_in_padding_and_in_failed_rows_stays_out_of_a_scores_gradient():
     logits = np.float32([[*ROW, np.nan], [np.nan] * (SIZE + 1)])
     expected = np.pad(jax.grad(scores)(np.stack([ROW, ROW]), CONFIG), [(0, 0), (0, 1)])
@@ -153,6 +156,7 @@ def test_a_sharded_vocabulary_has_the_same_gradients(axis_type):
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_what_sample_and_draw_return_is_constant():
     batch = js.compile_params([js.SamplingParams(seed=1, logprobs=1)], CONFIG)
 
@@ -163,6 +167,7 @@ def test_what_sample_and_draw_return_is_constant():
     assert not jax.grad(total)(ROW[None]).any()
 
 
+@pytest.mark.slow
 def test_a_host_processor_refuses_a_gradient():
     params = js.SamplingParams(temperature=0, logits_processors=[js.on_host(lambda output, logits: logits)])
     with pytest.raises(js.ParameterError, match="has no gradient"):

@@ -3,13 +3,9 @@ from pathlib import Path
 
 import pytest
 
-import jaxsample as js
-from jaxsample import plot
-from scripts import write_api_reference
-
 ROOT = Path(__file__).parents[2]
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL, *sorted((ROOT / "docs/api").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *MANUAL]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 CONTINUES = {"methods-spec.md": "draw.md"}  # Its examples use the other page's definitions.
 
@@ -50,18 +46,3 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
     assert [page.name for page in MANUAL if f"(docs/{page.name})" not in readme] == []
-
-
-@pytest.mark.parametrize(
-    "module", [js, js.processors, js.reference, plot], ids=lambda module: module.__name__
-)
-def test_the_api_reference_names_every_export(module):
-    page = (ROOT / "docs/api" / f"{module.__name__.rpartition('.')[2]}.md").read_text("utf-8")
-    assert [name for name in module.__all__ if f"[`{name}`](" not in page] == []
-
-
-def test_the_api_reference_is_that_of_the_docstrings():
-    stale = [
-        path.name for path, text in write_api_reference.pages().items() if path.read_text("utf-8") != text
-    ]
-    assert stale == [], "Run scripts/build_docs.sh."

@@ -1,14 +1,17 @@
 """Lowering needs no plugin. scripts/compile_for_accelerators.py goes on to compile."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.extend.mlir import ir
 
 import jaxsample as js
 
 ROWS, VOCAB_SIZE, DRAFTS = 8, 32768, 2
+WIDEST = 64 * 128  # The tokens of the 64 best blocks, whatever the size of the vocabulary.
 
 
 @functools.cache
@@ -28,13 +31,49 @@ def traced(name):
     return jax.jit(function).trace(*args)
 
 
+def ordered_widths(lowered):
+    """For each operation that sorts or selects the greatest, how many values it puts in order."""
+    widths, names = [], ("name", "call_target_name", "dimension")
+
+    def visit(operation):
+        attributes = {name: operation.attributes[name] for name in names if name in operation.attributes}
+        callee = attributes.get("name") or attributes.get("call_target_name") or ""
+        if re.search("sort|top_?k", f"{operation.name} {callee}", re.IGNORECASE):
+            axis = ir.IntegerAttr(attributes["dimension"]).value if "dimension" in attributes else -1
+            widths.append(ir.RankedTensorType(operation.operands[0].type).shape[axis])
+        return ir.WalkResult.ADVANCE
+
+    lowered.compiler_ir().operation.walk(visit)
+    return widths
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+@pytest.mark.parametrize(
+    ("function", "width"),
+    [
+        (jnp.sort, VOCAB_SIZE),
+        (jnp.argsort, VOCAB_SIZE),
+        (lambda x: jnp.sort(x.T, axis=0), VOCAB_SIZE),
+        (lambda x: jnp.sort(x, axis=None), ROWS * VOCAB_SIZE),
+        (lambda x: jnp.sort(x[:, 1:]), VOCAB_SIZE - 1),
+        (lambda x: jax.lax.cond(x[0, 0] > 0, lambda: jax.lax.map(jnp.sort, x), lambda: x), VOCAB_SIZE),
+        (lambda x: jax.lax.top_k(x, 5), VOCAB_SIZE),
+        (lambda x: jax.lax.approx_max_k(x, 5), VOCAB_SIZE),
+    ],
+)
+def test_each_form_of_a_wide_sort_is_seen(function, width, platform):
+    program = jax.jit(function).trace(jax.ShapeDtypeStruct((ROWS, VOCAB_SIZE), jnp.float32))
+    assert max(ordered_widths(program.lower(lowering_platforms=(platform,)))) == width > WIDEST
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 @pytest.mark.parametrize("name", ["draw", "sample", "step", "verify"])
 def test_accelerators_get_a_program_with_no_callback_and_no_wide_sort(name, platform):
-    text = traced(name).lower(lowering_platforms=(platform,)).as_text()
-    rows = ROWS * (DRAFTS + 1 if name == "verify" else 1)
-    selections = [line for line in text.splitlines() if "chlo.top_k" in line]
-    assert any(f"tensor<{rows}x{VOCAB_SIZE // 128}xf32>" in line for line in selections)
-    assert not any(f"x{VOCAB_SIZE}x" in line for line in selections)
+    lowered = traced(name).lower(lowering_platforms=(platform,))
+    text, rows = lowered.as_text(), ROWS * (DRAFTS + 1 if name == "verify" else 1)
+    assert re.search(
+        rf"chlo.top_k.*tensor<{rows}x{VOCAB_SIZE // 128}xf32>", text
+    )  # All rows' blocks at once.
+    assert max(ordered_widths(lowered)) <= WIDEST
     assert "callback" not in text

@@ -5,12 +5,15 @@ To write the file again: python tests/project/test_public_api.py
 
 import contextlib
 import dataclasses
+import doctest
 import enum
 import functools
 import inspect
 import io
 import re
 from pathlib import Path
+
+import pytest
 
 import jaxsample as js
 from jaxsample import demo, plot
@@ -65,6 +68,14 @@ def test_names_and_signatures_are_as_pinned():
 def test_every_export_has_a_docstring_of_its_own():
     generated = {name for name, value in exports() if (value.__doc__ or "").startswith(f"{value.__name__}(")}
     assert [name for name, value in exports() if not value.__doc__ or name in generated] == []
+
+
+@pytest.mark.parametrize("cls", [js.SamplingParams, js.Tokens])
+def test_the_examples_of_methods_run(cls):
+    """doctest passes over these classes' methods, since pickles know the classes by their public names."""
+    examples = doctest.DocTestFinder().find(cls, module=False, globs=dict(vars(js)))
+    results = [doctest.DocTestRunner().run(example) for example in examples if "." in example.name]
+    assert sum(result.attempted for result in results) and not any(result.failed for result in results)
 
 
 if __name__ == "__main__":

@@ -94,7 +94,6 @@ def test_a_wrong_argument_is_refused_by_name(name, value):
     ("name", "changes"),
     [
         ("params", {"params": GREEDY}),
-        ("params", {"params": []}),
         ("params", {"params": [{"temperature": 0}]}),
         ("params", {"params": [SamplingParams(n=2).children()]}),
         ("params", {"params": CONFIG, "config": [GREEDY]}),

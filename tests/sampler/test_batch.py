@@ -153,7 +153,7 @@ def test_a_request_past_a_pins_room_is_refused_with_the_limit(fields, name, limi
 @pytest.mark.parametrize("pin", [False, {"all", "wide_lists"}])
 def test_lists_span_the_vocabulary_without_a_pin_or_if_it_asks(pin):
     request = {"logit_bias": dict.fromkeys(range(3000), 1), "allowed_token_ids": range(3000)}
-    features = compiled(request, config=CONFIG.clone(pin=pin))._features
+    features = compiled(request, config=CONFIG.clone(pin=pin))._columns
     for name in request:
         assert set(features[name].data.ids[0].tolist()) - {-1} == set(range(3000))
 

@@ -183,6 +183,26 @@ def test_logprobs_with_no_token_to_fill_them_are_padding():
     assert (logprobs.token_ids[1] == -1).all()
 
 
+def allow_only_three(output, logits):
+    return jax.numpy.full_like(logits, -INF).at[3].set(0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["raw_logits", "raw_logprobs"])
+@pytest.mark.parametrize(
+    "source", [{"logits_processors": [allow_only_three]}, {"thinking_token_budget": 0}], ids=["own", "budget"]
+)
+def test_a_token_that_is_given_to_a_row_with_no_finite_logit_has_its_raw_logprob(source, mode):
+    asked = [{"logprobs": 2}, {"logprob_token_ids": [5]}, {}]
+    config = js.SamplerConfig(vocab_size=8, logprobs_mode=mode, thinking=js.ThinkingMarkers([1], [3]))
+    batch = js.compile_params([js.SamplingParams(temperature=0, **source, **own) for own in asked], config)
+    histories = js.Tokens.from_lists([[1]] * 3), js.Tokens.from_lists([[]] * 3)
+    logprobs = js.sample(np.full((3, 8), -INF, np.float32), batch, *histories).logprobs
+    assert logprobs.token_ids[:, :3].tolist() == [[3, -1, -1], [3, 5, -1], [-1, -1, -1]]
+    assert logprobs.ranks[:, :3].tolist() == [[4, 0, 0], [4, 6, 0], [0, 0, 0]]
+    assert (logprobs.values == -INF).all()
+
+
 @pytest.mark.parametrize("name", ["prompt", "output"])
 def test_a_history_longer_than_its_buffer_fails_alone(name):
     call = shared.arguments([{}] * 3, [[0, 1]] * 3)

@@ -23,6 +23,21 @@ class LogprobsTensors(NamedTuple):
     selected_token_ranks: Any
 
 
+class LogprobsLists(NamedTuple):
+    logprob_token_ids: Any
+    logprobs: Any
+    sampled_token_ranks: Any
+    cu_num_generated_tokens: list
+
+
+@dataclasses.dataclass
+class ModelRunnerOutput:
+    req_ids: list
+    req_id_to_index: dict
+    sampled_token_ids: list
+    logprobs: Any = None
+
+
 class AsyncModelRunnerOutput:
     def __init__(self, output):
         self.output = output
@@ -85,10 +100,11 @@ class TunixSampler:
     def _decode_fn(self, params, state):
         return jax.lax.while_loop(lambda s: s.decoding_step < len(self.logits), self._step, self._step(state))
 
-    def __call__(self, seed, temperature, **filters):
+    def __call__(self, seed, temperature, forbidden_tokens=None, **filters):
         shape = self.logits.shape[1::-1]
         buffers = jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32), jnp.zeros(shape[0], bool)
         state = TunixState(0, *buffers, seed, temperature=temperature, sampling_parameters=filters)
+        state = state.replace(forbidden_token_ids=forbidden_tokens)
         state = jax.device_get(self._compiled_decode_fn(None, state))
         return TunixOutput(state.token_buffer[:, 1:], state.logprobs_buffer[:, 1:], state.token_buffer[:, :1])
 
@@ -96,7 +112,12 @@ class TunixSampler:
 _space = types.SimpleNamespace
 _STAND_INS = {
     "vllm.v1.engine": _space(EngineCoreOutput=EngineCoreOutput, EngineCoreOutputs=EngineCoreOutputs),
-    "vllm.v1.outputs": _space(AsyncModelRunnerOutput=AsyncModelRunnerOutput, LogprobsTensors=LogprobsTensors),
+    "vllm.v1.outputs": _space(
+        AsyncModelRunnerOutput=AsyncModelRunnerOutput,
+        LogprobsLists=LogprobsLists,
+        LogprobsTensors=LogprobsTensors,
+        ModelRunnerOutput=ModelRunnerOutput,
+    ),
     "vllm.v1.request": _space(RequestStatus=_space(FINISHED_ERROR="error")),
     "sgl_jax.srt.managers.schedule_batch": _space(FINISH_ABORT=FinishAbort),
     "maxtext.inference.maxengine.maxengine": _space(MaxEngine=object, engine_api=_space(ResultTokens=_space)),

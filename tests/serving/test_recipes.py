@@ -16,11 +16,13 @@ from jax.sharding import AxisType, NamedSharding
 import jaxsample as js
 from tests.serving import recipes, traffic
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 tpu, sglang, maxtext, tunix = map(recipes.load, ["tpu_inference", "sglang_jax", "maxtext", "tunix"])
 KEY = np.uint32([3, 4])
 LOGITS = np.random.default_rng(0).normal(size=(6, 4, 104)).astype(np.float32) * 2  # Steps, rows, columns.
+# Rows 1 to 3 fail: with a NaN, with +inf, and with every token masked.
+BROKEN = LOGITS[0].copy()
+BROKEN[1, 7], BROKEN[2, 9], BROKEN[3] = np.nan, np.inf, -np.inf
+CAUSES = {1: "INVALID_LOGITS", 2: "INVALID_LOGITS", 3: "ALL_MASKED"}
 
 
 def alone(params, config, prompt, logits):
@@ -119,6 +121,7 @@ class TpuRunner:
 
     max_num_reqs, dp_size, model_config = 4, 2, SimpleNamespace(seed=0)
     speculative_config = SimpleNamespace(num_speculative_tokens=2)
+    enable_continue_decode = False
 
     def __init__(self, **params):
         self.requests = {
@@ -240,6 +243,140 @@ def test_tpu_inference_verifies_drafts_in_the_runners_flat_layout():
     )
 
 
+@pytest.mark.slow
+def test_tpu_inference_drafts_the_tokens_that_the_target_draws():
+    mesh, _ = tpu_mesh_and_logits()
+    fields = {"a": {"seed": 7, "presence_penalty": 2.0}, "b": {"seed": 8, "temperature": 1.5}}
+    logits = LOGITS[[0, 0, 0]] / 4
+    logits[:, :, 5] += 5  # So that the penalty on an earlier token or draft matters.
+
+    @jax.jit
+    def propose(draw, logits):
+        drafts = []
+        for step in logits:
+            drafts.append(draw(step, drafts))
+        return jnp.stack(drafts, axis=1)
+
+    with jax.set_mesh(mesh):
+        runner = TpuRunner(**{r: VllmParams(**given) for r, given in fields.items()}, z=VllmParams())
+        # The stack precompiles its proposer before any step.
+        assert jax.eval_shape(propose, runner.sampler.drafter(), logits).shape == (4, 3)
+        masks = {"z": [only(9)]}
+        tokens, _ = runner.sample(LOGITS[1], [["z", "a"], ["b"]], masks, chunked=["z"])
+        runner.max_num_reqs = 6  # The proposer has three rows a rank, where the step had two.
+        drafts = np.asarray(propose(runner.sampler.drafter(), logits[:, [0, 1, 0, 2, 0, 0]]))
+    for req_id, row, proposers_row in [("a", 1, 1), ("b", 2, 3)]:
+        params, steps = js.SamplingParams(**fields[req_id]), [LOGITS[1, row], *logits[:, row]]
+        assert [tokens[row], *drafts[proposers_row]] == alone(params, TPU_CONFIG, [1], steps)
+        assert drafts[proposers_row].tolist() != logits[:, row].argmax(1).tolist()
+    assert (drafts[[0, 2, 4, 5]] == 0).all()
+
+
+@flax.struct.dataclass
+class TpuAttention:
+    input_positions: Any
+    seq_lens: Any
+
+
+class LoopingRunner(TpuRunner):
+    """With `continue_decode`. Logits go by position, and the cache holds each row's input and length."""
+
+    enable_continue_decode, static_max_decode_steps, speculative_config = True, 3, None
+    scheduler_config = SimpleNamespace(async_scheduling=False)
+    vllm_config = SimpleNamespace(aux_output_config=SimpleNamespace(enable_return_routed_experts=False))
+    lora_utils = SimpleNamespace(extract_lora_metadata=lambda: None)
+    is_first_rank = is_last_rank = True
+
+    def __init__(self, logits, ranks, **params):
+        super().__init__(**params)
+        self.state_leaves, self.ranks, self.layer_name_to_kvcache_index = logits, ranks, {}
+        self.rows = [req_id for rank in ranks for req_id in [*rank, None][:2]]
+        self.kv_caches, self.model = np.zeros((4, len(logits), 2), np.int32), self
+        self.input_batch = SimpleNamespace(
+            req_ids=list(params),
+            num_reqs=len(params),
+            req_id_to_index={req_id: index for index, req_id in enumerate(params)},
+            token_ids_cpu=np.ones((len(params), 8), np.int32),
+            num_tokens=np.ones(len(params), np.int32),
+            num_tokens_no_spec=np.ones(len(params), np.int32),
+        )
+
+    def _prepare_inputs(self, scheduler_output):
+        batch, tokens, lengths = self.input_batch, np.zeros(4, np.int32), np.zeros(4, np.int32)
+        for req_id, index in batch.req_id_to_index.items():
+            row = self.rows.index(req_id)
+            lengths[row] = batch.num_tokens[index]
+            tokens[row] = batch.token_ids_cpu[index, lengths[row] - 1]
+        seq_lens = np.pad(lengths.reshape(2, 2), ((0, 0), (0, 1))).ravel()  # Wider than the step's rows.
+        attention = TpuAttention(np.maximum(lengths - 1, 0), seq_lens)
+        return tokens, None, attention, *[None] * 5, dict(enumerate(self.ranks)), 2, None, attention
+
+    def step_fn_no_options(self, logits, cache, tokens, attention, _, positions, *rest, **named):
+        lengths = attention.seq_lens.reshape(2, 3)[:, :2].ravel()
+        cache = cache.at[jnp.arange(4), positions].set(jnp.stack([tokens, lengths], axis=1))
+        return cache, positions, None, None
+
+    def compute_logits_fn(self, logits, positions, lora):
+        return logits[positions, jnp.arange(4)]
+
+
+@pytest.mark.slow
+def test_tpu_inference_takes_several_steps_in_one_program():
+    (mesh, _), logits = tpu_mesh_and_logits(), LOGITS.copy()
+    logits[4, 2] = np.nan
+    fields = {
+        "long": {"seed": 7, "presence_penalty": 2.0, "logprobs": 1},
+        "short": {"seed": 8, "max_tokens": 5},
+        "broken": {"temperature": 0, "logprobs": 0},
+    }
+    with jax.set_mesh(mesh):
+        params = {req_id: VllmParams(**given) for req_id, given in fields.items()}
+        runner = LoopingRunner(logits, [["short"], ["broken", "long"]], **params)
+        first, second = runner.sampler.decode(None), runner.sampler.decode(None)
+    assert (first.failures_after_tokens, second.failures_after_tokens) == ({}, {"broken": "INVALID_LOGITS"})
+    assert second.req_ids == list(fields)
+    for index, (req_id, row, count) in enumerate([("long", 3, 6), ("short", 0, 5), ("broken", 2, 4)]):
+        expected = alone(js.SamplingParams(**fields[req_id]), TPU_CONFIG, [1], logits[:count, row])
+        assert first.sampled_token_ids[index] + second.sampled_token_ids[index] == expected
+        assert runner.requests[req_id].output_token_ids == expected
+        # A row that has stopped neither moves on nor spoils its last entry.
+        fed = [1, *expected][: count + (req_id == "broken")]
+        written = [[token, length] for length, token in enumerate(fed, 1)]
+        assert np.asarray(runner.kv_caches)[row].tolist() == written + [[0, 0]] * (6 - len(fed))
+        if "logprobs" in fields[req_id]:
+            places = second.logprobs.cu_num_generated_tokens[index] + np.arange(count - 3)
+            assert second.logprobs.logprob_token_ids[places, 0].tolist() == expected[3:]
+            scores = scipy.special.log_softmax(logits[3:count, row, :100], axis=1)
+            chosen = scores[range(count - 3), expected[3:]]
+            np.testing.assert_allclose(second.logprobs.logprobs[places, 0], chosen, rtol=1e-5)
+
+
+def test_tpu_inference_does_not_loop_over_a_chunk_of_one_token():
+    sampler = object.__new__(tpu.PoolSampler)
+    requests = {r: SimpleNamespace(num_computed_tokens=n, num_tokens=5) for r, n in {"a": 4, "b": 3}.items()}
+    sampler.runner = SimpleNamespace(requests=requests)
+    assert sampler.can_decode(SimpleNamespace(num_scheduled_tokens={"a": 1}))
+    assert not sampler.can_decode(SimpleNamespace(num_scheduled_tokens={"a": 1, "b": 1}))
+
+
+@pytest.mark.parametrize(
+    ("option", "field", "value"),
+    [
+        ("async_scheduling", "scheduler_config", SimpleNamespace(async_scheduling=True)),
+        ("speculative_config", "speculative_config", TpuRunner.speculative_config),
+        (
+            "enable_return_routed_experts",
+            "vllm_config",
+            SimpleNamespace(aux_output_config=SimpleNamespace(enable_return_routed_experts=True)),
+        ),
+    ],
+)
+def test_tpu_inference_refuses_what_its_loop_cannot_serve(option, field, value, monkeypatch):
+    monkeypatch.setattr(LoopingRunner, field, value)
+    with pytest.raises(ValueError, match=f"enable_continue_decode with {option}"):
+        LoopingRunner(LOGITS, [[], []])
+
+
 def test_tpu_inference_replaces_the_placeholder_of_a_resumed_request():
     request = SimpleNamespace(prompt_token_ids=[1, 2], output_token_ids=[7, 0])
     cached = SimpleNamespace(resumed_req_ids={"a"}, all_token_ids={"a": [1, 2, 7, 8]})
@@ -248,27 +385,59 @@ def test_tpu_inference_replaces_the_placeholder_of_a_resumed_request():
     assert request.output_token_ids == [7, 8]
 
 
-def test_tpu_inference_ends_a_failed_request_before_its_token_is_read():
-    class Scheduler:
-        def __init__(self):
-            self.running = {"a", "b"}
+class Scheduler:
+    """vLLM's. Its outputs here are the ids of the requests whose tokens it reads."""
 
-        def finish_requests(self, req_ids, status):
-            ended, self.running = self.running & set(req_ids), self.running - set(req_ids)
-            return [
-                SimpleNamespace(request_id=r, client_index=3, get_finished_reason=lambda: status)
-                for r in ended
-            ]
+    def __init__(self, *running):
+        self.running = set(running)
 
-        def update_from_output(self, scheduler_output, model_runner_output):
-            return {0: recipes.EngineCoreOutputs(sorted(self.running))}
+    def finish_requests(self, req_ids, status):
+        ended, self.running = sorted(self.running & set(req_ids)), self.running - set(req_ids)
+        return [
+            SimpleNamespace(request_id=r, client_index=3, get_finished_reason=lambda: status) for r in ended
+        ]
 
-    scheduler = type("Mixed", (tpu.FailsRequests, Scheduler), {})()
+    def update_from_output(self, scheduler_output, model_runner_output):
+        return {0: recipes.EngineCoreOutputs(sorted(self.running))}
+
+
+class FailingScheduler(tpu.FailsRequests, Scheduler):
+    pass
+
+
+def test_tpu_inference_ends_a_failed_request_before_its_token_is_read(caplog):
     failures = SimpleNamespace(sampling_failures={"b": "ALL_MASKED", "ended": "INACTIVE"})
-    assert scheduler.update_from_output(None, failures) == {
+    assert FailingScheduler("a", "b").update_from_output(None, failures) == {
         0: recipes.EngineCoreOutputs(["a"]),
         3: recipes.EngineCoreOutputs([recipes.EngineCoreOutput("b", [], "error", "ALL_MASKED")]),
     }
+    assert caplog.messages == ["Sampling failed for request b: ALL_MASKED."]
+
+
+def test_tpu_inference_reads_the_tokens_of_a_loop_before_it_ends_a_failed_request():
+    output = recipes.ModelRunnerOutput(["a", "b"], {}, [[5, 6], [7]])
+    output.failures_after_tokens, scheduler = {"b": "ALL_MASKED"}, FailingScheduler("a", "b")
+    assert scheduler.update_from_output(None, output) == {
+        0: recipes.EngineCoreOutputs(["a", "b"]),
+        3: recipes.EngineCoreOutputs([recipes.EngineCoreOutput("b", [], "error", "ALL_MASKED")]),
+    }
+    assert scheduler.running == {"a"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("do_sampling", [False, True])
+def test_tpu_inference_sample_ends_the_requests_of_failed_rows(do_sampling, caplog):
+    ones = np.ones(4, np.float32)
+    metadata = TpuMetadata(ones, np.int32(ones), ones, do_sampling)
+    tokens, _ = tpu.sample(KEY, None, BROKEN, metadata, config=js.SamplerConfig(vocab_size=104))
+    assert tokens[0] == BROKEN[0].argmax()
+    output = SimpleNamespace(req_ids=list("01234"), sampled_token_ids=[*tokens[:, None].tolist(), []])
+    sent = FailingScheduler(*output.req_ids).update_from_output(None, output)
+    assert sent[0].outputs == ["0", "4"]
+    assert sent[3].outputs == [
+        recipes.EngineCoreOutput(str(row), [], "error", x) for row, x in CAUSES.items()
+    ]
+    assert caplog.messages == [f"Sampling failed for request {row}: {x}." for row, x in CAUSES.items()]
 
 
 class SglangMetadata(NamedTuple):
@@ -281,12 +450,12 @@ class SglangMetadata(NamedTuple):
 
 
 @pytest.mark.slow
-def test_sglang_jax_regular_sampling_fits_the_cond_that_it_is_a_branch_of():
+def test_sglang_jax_functions_fit_the_cond_of_the_stack_and_end_failed_requests(caplog):
     mesh, logits = jax.make_mesh((2, 4), ("data", "tensor")), LOGITS[0].astype(jnp.bfloat16)
     settings = {
         "temperature": np.float32([1, 0.7, 1.5, 1]),
         "top_k": np.int32([1, 2**30, 2**30, 8]),
-        "top_p": np.float32([1, 0.8, 1, 1]),
+        "top_p": np.float32([1, 0.8, 0.7, 0.6]),
         "min_p": np.float32([0, 0, 0.1, 0]),
     }
     seeds, positions = np.int32([42, 1, 1, 5]), np.int32([9, 3, 4, 0])
@@ -295,23 +464,42 @@ def test_sglang_jax_regular_sampling_fits_the_cond_that_it_is_a_branch_of():
     )
 
     @jax.jit
-    def sampler(logits, metadata, is_all_greedy=False):
+    def sampler(logits, metadata, is_all_greedy):
         def regular():
             return sglang.regular_sampling(SimpleNamespace(mesh=mesh), (logits, metadata, KEY, False))
 
-        return jax.lax.cond(is_all_greedy, lambda: (logits.argmax(-1), jax.nn.log_softmax(logits)), regular)
+        def greedy():
+            return sglang.greedy_sampling(SimpleNamespace(mesh=mesh), (logits, metadata, KEY))
+
+        return jax.lax.cond(is_all_greedy, greedy, regular)
 
     with jax.set_mesh(mesh):
         arguments = jax.device_put(logits, P("data", "tensor")), jax.device_put(metadata, P("data"))
-        tokens, logprobs = sampler(*arguments)
-        unseeded, _ = jax.eval_shape(sampler, arguments[0], arguments[1]._replace(sampling_seeds=None))
+        tokens, logprobs = sampler(*arguments, False)
+        broken = jax.device_put(BROKEN.astype(jnp.bfloat16), P("data", "tensor"))
+        failed = [jax.device_get(sampler(broken, arguments[1], is_greedy)) for is_greedy in (False, True)]
+        unseeded, _ = jax.eval_shape(sampler, arguments[0], arguments[1]._replace(sampling_seeds=None), False)
     keys = np.stack(
         [jax.random.fold_in(jax.random.PRNGKey(s), p) for s, p in zip(seeds, positions, strict=True)]
     )
-    assert tokens.tolist() == js.reference.draw(keys, logits, **settings).tokens.tolist()
+    order = ["temperature", "top_p", "top_k"]
+    assert tokens.tolist() == js.reference.draw(keys, logits, **settings, filter_order=order).tokens.tolist()
     assert tokens.tolist()[0] == np.float32(logits[0]).argmax() and unseeded.shape == (4,)
     expected = scipy.special.log_softmax(np.float32(logits) / metadata.temperatures, axis=-1)
     np.testing.assert_allclose(np.array(logprobs, np.float32), expected, rtol=0.01)
+
+    for failed_tokens, failed_logprobs in failed:
+        assert (failed_tokens[1:] > 104).all()  # The stack ends a request at such a token by itself too.
+        assert np.isfinite(np.float32(failed_logprobs)).all()
+        reqs = [sglang_req(grammar=object()) for _ in range(4)]
+        for req, token in zip(reqs, failed_tokens.tolist(), strict=True):
+            req.output_ids += [5, token]
+            sglang.end_if_failed(req)
+        assert reqs[0].to_finish is None and reqs[0].output_ids == [5, tokens.tolist()[0]]
+        for row, cause in CAUSES.items():
+            assert reqs[row].to_finish[:2] == (f"Sampling failed: {cause}.", 500)
+            assert (reqs[row].finished_len, reqs[row].grammar, max(reqs[row].output_ids)) == (1, None, 5)
+    assert caplog.messages == [f"Sampling failed for request id: {cause}." for cause in CAUSES.values()] * 2
 
 
 SGLANG_CONFIG = sglang.sampler_config(SimpleNamespace(vocab_size=104, hf_eos_token_id=None, context_len=40))
@@ -340,6 +528,15 @@ def sglang_req(index=0, top=0, listed=None, grammar=None, **fields):
         return_logprob=bool(top or listed),
         sampling_params=SimpleNamespace(**defaults | fields),
     )
+
+
+def test_sglang_jax_takes_its_nucleus_over_the_whole_row():
+    params = sglang.sampling_params(sglang_req(top_k=2, top_p=0.55, sampling_seed=0))
+    batch = js.compile_params([params], js.SamplerConfig(vocab_size=3))
+    processed = js.reference.process(np.log(np.float32([[0.5, 0.3, 0.2]])), batch)
+    assert np.isfinite(processed).tolist() == [
+        [True, True, False]
+    ]  # After top_k, the first would have 0.625.
 
 
 def test_sglang_jax_refuses_in_the_front_end_what_the_pool_would():
@@ -417,9 +614,36 @@ def test_maxtext_sampling(algorithm, settings, monkeypatch):
         monkeypatch.setattr(js, "draw", js.reference.draw)
     logits = LOGITS.reshape(24, 1, 104)
     tokens = maxtext.sampling(logits, KEY, algorithm, topk=3, nucleus_topp=0.3, temperature=2.0)
-    assert (
-        tokens.tolist() == js.reference.draw(KEY, logits, **{"temperature": 2.0} | settings).tokens.tolist()
-    )
+    settings = {"temperature": 2.0, "filter_order": ["top_k", "top_p"]} | settings
+    assert tokens.tolist() == js.reference.draw(KEY, logits, **settings).tokens.tolist()
+
+
+def test_maxtext_takes_its_nucleus_before_the_temperature():
+    logits = np.tile(np.log(np.float32([0.6, 0.3, 0.1])), (200, 1))  # At 2, they are 0.47, 0.33 and 0.19.
+    assert set(maxtext.sampling(logits, KEY, "nucleus", nucleus_topp=0.85, temperature=2.0).tolist()) == {
+        0,
+        1,
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda logits, **eos: maxtext.sampling(logits, KEY, "topk", topk=1, **eos)[:, 0],
+        lambda logits, **eos: tunix.sample_top_p(logits, KEY, 0.7, 1.0, 1, **eos)[0],
+        lambda logits, **eos: tunix.sample_best(logits, **eos)[0],
+    ],
+    ids=["maxtext", "tunix", "tunix-greedy"],
+)
+def test_a_stack_that_knows_only_eos_gets_it_for_a_failed_row_and_the_cause_is_logged(sample, caplog):
+    with_eos = jax.jit(lambda logits: sample(logits[:, None], eos_token_id=2))
+    assert with_eos(LOGITS[0]).tolist() == LOGITS[0].argmax(1).tolist()
+    assert with_eos(BROKEN).tolist() == [BROKEN[0].argmax(), 2, 2, 2]
+    jax.effects_barrier()
+    assert caplog.messages == [f"Sampling failed in row {row}: {cause}." for row, cause in CAUSES.items()]
+    with pytest.raises(jax.errors.JaxRuntimeError, match="bind eos_token_id"):
+        jax.jit(sample)(BROKEN[:, None]).block_until_ready()
 
 
 class MaxEngine:
@@ -469,10 +693,12 @@ def test_maxtext_gets_the_pools_tokens_and_a_failed_slot_is_not_valid():
     logits[4] = np.nan
     server, params = (
         maxtext.PooledEngine(MaxEngine(), logits, config),
-        js.SamplingParams(temperature=2, seed=1),
+        js.SamplingParams(temperature=2, top_p=0.5, seed=1),
     )
     server.add("a", params.clone(max_tokens=None, detokenize=False), [1])
-    (started,), expected = server.pool.fill(), alone(params, config, [1], LOGITS[:4, 0])
+    (started,), unpinned = server.pool.fill(), config.clone(pin=False)
+    expected = alone(params.clone(filter_order=["top_p"]), unpinned, [1], LOGITS[:4, 0])
+    assert expected != alone(params, unpinned, [1], LOGITS[:4, 0])
     for step in range(5):
         pending, result = server.generate() if step else server.prefill(started)
         (sent,) = server.pool.collect(pending)
@@ -502,11 +728,17 @@ def test_tunix_sample_top_p_inside_a_while_loop():
         np.testing.assert_allclose(logprobs[step], uncut[range(4), expected], rtol=1e-4)
 
 
-def test_tunix_records_drawn_logprobs_kept_ids_and_a_failed_row():
+def test_tunix_gives_a_failed_row_no_nan_for_a_logprob():
+    _, logprobs = tunix.draw(KEY, BROKEN, 0.0)
+    np.testing.assert_allclose(logprobs, [scipy.special.log_softmax(BROKEN[0]).max(), 0, 0, 0], rtol=1e-5)
+
+
+def test_tunix_records_drawn_logprobs_kept_ids_and_a_failed_row(caplog):
     logits = LOGITS.copy()
     logits[:, :, 0], logits[2, 1], logits[5] = -np.inf, np.nan, np.nan  # The last step is past the buffers.
     out = tunix.Sampler(logits, eos=0, logprobs="drawn", max_kept=6)(KEY, 0.7, top_p=1.0, top_k=4)
     assert out.status.tolist() == [js.Status.OK, js.Status.INVALID_LOGITS, js.Status.OK, js.Status.OK]
+    assert caplog.messages == ["Sampling failed in row 1: INVALID_LOGITS."]
     assert out.tokens[1, 2] == 0 and (out.kept_ids[1, 2:] == -1).all() and out.kept_ids.shape == (4, 5, 6)
     for step in range(5):
         tokens = js.reference.draw(
@@ -523,7 +755,16 @@ def test_tunix_records_drawn_logprobs_kept_ids_and_a_failed_row():
             np.testing.assert_allclose(out.logprobs[row, step], expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(("name", "options"), [("top_k", {"max_kept": 3}), ("logprobs", {"logprobs": "raw"})])
-def test_tunix_refuses_before_it_draws(name, options):
-    with pytest.raises(js.ParameterError, match=name):
-        tunix.Sampler(LOGITS, eos=0, **options)(KEY, 0.7, top_p=1.0, top_k=4)
+@pytest.mark.slow
+def test_tunix_records_the_models_own_mass_on_a_set_that_does_not_fit():
+    sampler = tunix.Sampler(LOGITS, eos=0, logprobs="drawn", max_kept=2)
+    out = sampler(KEY, 1.5, forbidden_tokens=(0, *range(50, 104)), top_p=0.99, top_k=None)
+    assert (out.kept_ids == -2).all()
+    uncut = scipy.special.log_softmax(LOGITS[:5].swapaxes(0, 1) / 1.5, axis=-1)
+    chosen = np.take_along_axis(uncut, out.tokens[..., None], axis=-1)[..., 0]
+    np.testing.assert_allclose(chosen - out.kept_logmass, out.logprobs, atol=1e-5)
+
+
+def test_tunix_refuses_before_it_draws():
+    with pytest.raises(js.ParameterError, match="logprobs"):
+        tunix.Sampler(LOGITS, eos=0, logprobs="raw")(KEY, 0.7, top_p=1.0, top_k=4)

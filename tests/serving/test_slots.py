@@ -13,8 +13,6 @@ from jaxsample import SamplingParams, Status
 from tests.serving import churn, traffic
 from tests.serving.traffic import Request
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 PLAIN = SamplingParams(seed=7, ignore_eos=True, watermarking=False, detokenize=False)
 NARROW = js.SamplerConfig(vocab_size=128, eos_token_ids=[2, 3], max_model_len=40, pin=set())
 
@@ -244,6 +242,8 @@ def test_admit_release_and_a_donating_step_consume_the_state():
         assert state.output.ids.is_deleted() and state.prompt.ids.is_deleted()
 
 
+@pytest.mark.optimized
+@pytest.mark.slow
 def test_a_donating_step_copies_no_history():
     config = js.SamplerConfig(vocab_size=64, max_model_len=2**16, pin={"repetition_detection", "bad_words"})
     state = js.init_state(config, 4)
@@ -272,6 +272,7 @@ def test_warm_up_covers_the_usual_calls_and_leaves_the_state_alone():
     assert compiled  # The counter does count.
 
 
+@pytest.mark.slow
 def test_a_whole_decode_runs_inside_the_callers_jit_and_while_loop():
     table = np.stack([traffic.model([token])[:128] for token in range(128)])
     requests = [PLAIN.clone(max_tokens=9, top_p=0.9), PLAIN.clone(seed=1, max_tokens=None, ignore_eos=False)]

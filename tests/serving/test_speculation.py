@@ -10,12 +10,10 @@ import scipy.stats
 
 import jaxsample as js
 from jaxsample import SamplingParams, Status
-from jaxsample._draw.keys import seed_words
+from jaxsample._core.keys import seed_words
 from tests.implementations import preferred
 from tests.serving import traffic
 from tests.serving.traffic import Request
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 ROWS, K = 6, 3
 SMALL = js.SamplerConfig(vocab_size=3)
@@ -101,6 +99,7 @@ def _padded(ids):
     return traffic.history([ids]).ids[0].tolist()
 
 
+@pytest.mark.slow
 def test_a_fault_fails_its_row_only_if_the_run_reaches_it():
     request = Request(SamplingParams(seed=1, ignore_eos=True, detokenize=False), [1], np.uint32([0, 0]))
     right = [int(row.tokens) for row in plain_run(request)]
@@ -121,6 +120,7 @@ def test_a_fault_fails_its_row_only_if_the_run_reaches_it():
     )
 
 
+@pytest.mark.slow
 def test_a_penalty_counts_the_accepted_drafts_and_not_the_rejected_ones():
     params, config = SamplingParams(temperature=0, frequency_penalty=2), js.SamplerConfig(vocab_size=8)
     logits = np.full((1, 4, 8), -10, np.float32)
@@ -200,6 +200,7 @@ def test_greedy_rows_and_rows_with_no_draft_keep_their_tokens_under_the_classic_
     np.testing.assert_array_equal(tokens[:, 0], drawn_from(many_seeds, TARGET))
 
 
+@pytest.mark.slow
 def test_a_drafter_with_the_batchs_keys_and_settings_agrees_with_the_target():
     rng, config = np.random.default_rng(0), js.SamplerConfig(vocab_size=50)
     params = [

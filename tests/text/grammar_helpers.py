@@ -9,8 +9,8 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._text.masks import grammar_mask
-from jaxsample._text.stream import RequestStream
+from jaxsample._streams.masks import grammar_mask
+from jaxsample._streams.stream import RequestStream
 from tests.text.helpers import unpack
 
 SPECIAL = ["<s>", "</s>", "<|im_end|>", "<|call|>", "[TOOL_CALLS]"]

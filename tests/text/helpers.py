@@ -11,9 +11,9 @@ import tokenizers
 
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._text.masks import grammar_mask
-from jaxsample._text.stream import RequestStream
-from jaxsample._text.tokenizer import Tokenizer, load_tokenizer
+from jaxsample._streams.masks import grammar_mask
+from jaxsample._streams.stream import RequestStream
+from jaxsample._tokenizer.tokenizer import Tokenizer, load_tokenizer
 
 EOS = 2
 PROMPT = [21350, 42]  # "Answer:"

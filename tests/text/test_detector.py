@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from jaxsample._draw.watermark_noise import secret_words
-from jaxsample._params.errors import ParameterError
+from jaxsample import _watermark_detection as detector
+from jaxsample._core.errors import ParameterError
+from jaxsample._kernels.watermark_noise import secret_words
 from jaxsample._params.watermark import WatermarkConfig
-from jaxsample._text import detector
-from jaxsample._text.detector import WatermarkDetection, detect_watermark
+from jaxsample._watermark_detection import WatermarkDetection, detect_watermark
 from tests import conformance
 from tests.text.helpers import byte_level, encode
 

@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from jaxsample._params.errors import ParameterError
-from jaxsample._text.grammar import lexemes
+from jaxsample._core.errors import ParameterError
+from jaxsample._grammar.syntax import gbnf_to_lark
 from tests.text.grammar_helpers import Model, model
 from tests.text.helpers import byte_level
 
@@ -124,16 +124,20 @@ def recognises(rules, text):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_random_grammar_accepts_its_sentences_and_no_others(alphabet, seed):
     rng, m = random.Random(seed), model()
+    config = m.config.clone(max_grammar_work=200_000)  # Some are too ambiguous for the default.
     for _ in range(25):
         rules = random_rules(rng, alphabet)
         constraint = {"grammar": write_rules(rules, rng)}
         for _ in range(12):
             sentence = generate(("rule", "root"), rules, rng, alphabet)
-            assert len(sentence) > 40 or m.accepts(constraint, sentence), (constraint, sentence)
+            assert len(sentence) > 40 or m.accepts(constraint, sentence, config=config), (
+                constraint,
+                sentence,
+            )
         for _ in range(4):
             text = "".join(rng.choices(alphabet, k=rng.randint(0, 4)))
-            assert m.accepts(constraint, text) == recognises(rules, text), (constraint, text)
-        output = m.walk(m.stream(constraint, max_tokens=5), rng)
+            assert m.accepts(constraint, text, config=config) == recognises(rules, text), (constraint, text)
+        output = m.walk(m.stream(constraint, config, max_tokens=5), rng)
         assert output.finish_reason == "length" or recognises(rules, output.text), (constraint, output.text)
 
 
@@ -193,13 +197,20 @@ def test_long_chains_deep_brackets_and_wide_choices_compile():
     assert model().accepts({"grammar": f'root ::= "(" root ")" | {words}'}, "((face))")
 
 
-def test_a_grammar_too_large_to_check_warns_and_is_still_followed(monkeypatch):
-    monkeypatch.setattr(lexemes, "_SEARCH_STEPS", 5)
-    with pytest.warns(UserWarning, match="too large to check"):
-        assert model().accepts({"grammar": 'root ::= "<" root ">" | "large"'}, "<large>")
+def test_a_grammar_too_large_to_check_is_refused(monkeypatch):
+    monkeypatch.setattr(gbnf_to_lark, "_SEARCH_STEPS", 5)
+    with pytest.raises(ParameterError, match="too large to check"):
+        model().stream({"grammar": 'root ::= "<" root ">" | "large"'})
 
 
-def test_json_in_gbnf_stays_within_a_tenth_of_the_work_limit_on_a_real_vocabulary():
+@pytest.mark.slow
+def test_a_long_list_of_words_keeps_the_sentences_in_which_one_runs_into_what_follows():
+    words = " | ".join(f'"{"".join(word)}"' for word in itertools.product("abcdefg", repeat=5))
+    grammar = f'root ::= "(" root ")" | ({words}) "-" tail\ntail ::= [x-z]+ end\nend ::= "z!" | "<" root'
+    assert model().accepts({"grammar": grammar}, "(faced-xyz!)")
+
+
+def test_json_in_gbnf_stays_well_within_the_work_limit_on_a_real_vocabulary():
     grammar = r"""
         root ::= (object | list | text | "-"? [0-9]+ | "null") gap
         object ::= "{" gap (text gap ":" gap root ("," gap text gap ":" gap root)*)? "}"

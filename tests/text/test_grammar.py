@@ -5,10 +5,10 @@ import llguidance
 import numpy as np
 import pytest
 
-from jaxsample._params.errors import ParameterError
+from jaxsample._core.errors import ParameterError
+from jaxsample._grammar import compiler
 from jaxsample._params.thinking import ThinkingMarkers
-from jaxsample._text.grammar import compiler
-from jaxsample._text.masks import grammar_mask
+from jaxsample._streams.masks import grammar_mask
 from tests.text.helpers import (
     CONFIG,
     EOS,
@@ -188,14 +188,13 @@ def test_a_grammar_that_fails_midway_empties_the_mask_and_is_an_error_not_a_stop
     [
         ({"regex": "(?=a)b"}, "look-around"),
         ({"regex": r"[^\s\S]"}, "no token can come next"),
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"type": "array", "contains": {}}}, "contains"),
         ({"json": {"type": "integer", "minimum": 3, "maximum": 1}}, "Unsatisfiable"),
         ({"json_object": True, "whitespace_pattern": "("}, "unclosed group"),
         ({"grammar": "root ::= missing"}, "missing"),
         ({"grammar": 'start: "\x1b[2J'}, "lexer error"),
         ({"structural_tag": {"triggers": ["<"]}}, "must look like"),
         ({"structural_tag": TAG | {"triggers": ["<x"]}}, "none of the triggers"),
-        ({"structural_tag": {"format": NEW_TAG["format"] | {"at_least_one": True}}}, "at_least_one"),
     ],
 )
 def test_a_grammar_that_cannot_compile_is_refused_with_the_reason(constraint, reason):
@@ -215,13 +214,13 @@ def test_a_grammar_needs_an_eos_id():
         stream(CONFIG.clone(eos_token_ids=()), structured_outputs=DIGITS)
 
 
-def test_requests_share_a_compiled_grammar_in_a_bounded_cache(monkeypatch):
+def test_a_known_grammar_needs_no_second_trial_and_the_cache_is_bounded(monkeypatch):
     stream(structured_outputs={"regex": "shared"})
     with monkeypatch.context() as patch:
-        patch.setattr(llguidance, "LLMatcher", None)
+        patch.setattr(compiler, "check_compiles_within_limits", None)
         patch.setattr(llguidance, "LLTokenizer", None)
         assert accepts({"regex": "shared"}, "shared", stop_token_ids=[7])
-    assert compiler._compiled.cache_info().maxsize == 64
+    assert compiler._tried_shape.cache_info().maxsize == 64
 
 
 def test_a_batch_mixes_free_finished_and_repeated_rows_and_gets_a_new_array():

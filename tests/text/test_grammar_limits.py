@@ -6,11 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import llguidance
 import pytest
 
-from jaxsample._params.errors import ParameterError
-from jaxsample._text.grammar import trial
-from jaxsample._text.masks import grammar_mask
+from jaxsample._core.errors import ParameterError
+from jaxsample._streams.masks import grammar_mask
 from tests.text.grammar_helpers import Model, model
 from tests.text.helpers import byte_level, unpack
 
@@ -47,20 +47,15 @@ def test_a_grammar_that_exhausts_the_compiler_is_refused_and_the_next_is_served(
     assert model().accepts({"regex": "afterwards"}, "afterwards")
 
 
-def test_without_child_processes_grammars_compile_with_a_warning(monkeypatch):
-    monkeypatch.setattr(trial, "_children_by_pid", {})
-    monkeypatch.setattr(sys, "executable", "")
-    with pytest.warns(RuntimeWarning, match="no limit on time or memory"):
-        assert model().accepts({"regex": "no child"}, "no child")
-
-
 AMBIGUOUS = {"grammar": "start: item+\nitem: /[a-z ]/+ | item item"}
+AFTER_A_DIGIT = {"grammar": "start: /[0-9]/ item+\nitem: /[a-z ]/+ | item item"}  # So it is not refused.
 
 
-@pytest.mark.parametrize("limit", [1, 2000, pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("limit", [1, 2000, None])
 def test_an_output_that_goes_over_the_work_limit_ends_alone(limit):
     m = Model(byte_level().backend, ["<|im_end|>"])
-    costly = m.stream(AMBIGUOUS, m.config.clone(max_grammar_work=limit))
+    costly = m.stream(AFTER_A_DIGIT, m.config.clone(max_grammar_work=limit))
+    costly.push(m.encode("1"))
     cheap = m.stream({"regex": "[a-z]+"})
     for _ in range(100):
         counts = unpack(grammar_mask([costly, cheap], m.config)).sum(-1)
@@ -68,9 +63,10 @@ def test_an_output_that_goes_over_the_work_limit_ends_alone(limit):
         if not counts[0]:
             break
         costly.push(m.encode(" the"))
-    output = costly.fail().outputs[0]
+    costly.fail()
+    output = costly.result().outputs[0]
     assert output.finish_reason == "error"
-    assert f"went over max_grammar_work={limit or 50000} " in output.stop_reason
+    assert f"went over max_grammar_work={limit or 12500} " in output.stop_reason
 
 
 def test_a_gbnf_rule_that_only_joins_itself_costs_little():
@@ -84,7 +80,7 @@ def test_a_gbnf_rule_that_only_joins_itself_costs_little():
 def test_a_higher_work_limit_lets_an_output_go_further():
     def steps(limit):
         stream = model().stream(AMBIGUOUS, model().config.clone(max_grammar_work=limit))
-        while model().allowed(stream):
+        while not stream.finished and model().allowed(stream):
             stream.push(model().encode("a"))
         return len(stream.result().outputs[0].token_ids)
 
@@ -92,7 +88,7 @@ def test_a_higher_work_limit_lets_an_output_go_further():
 
 
 @pytest.mark.parametrize("first", ["mask", "token", "stop"])
-def test_an_output_that_exhausts_the_shared_lexer_harms_no_other_of_its_grammar(first):
+def test_an_output_that_exhausts_its_lexer_harms_no_other_request_with_that_grammar(first):
     m, constraint = model(), {"regex": f"a[cd]{'c?' * 900}|b[a-z]{{1,9}}|{first}"}
     guilty, innocent = m.stream(constraint), m.stream(constraint)
     innocent.push(m.encode("bx"))
@@ -107,6 +103,50 @@ def test_an_output_that_exhausts_the_shared_lexer_harms_no_other_of_its_grammar(
         innocent.push(m.encode("yz"))
     assert innocent.push(m.eos).outputs[0].finish_reason == "stop"
     assert m.accepts(constraint, "blater")
+
+
+def test_a_long_output_resumes_and_leaves_its_schema_as_good_as_new():
+    m, constraint = model(), {"json": {"type": "string", "maxLength": 25000}}
+    config = m.config.clone(max_model_len=30000)
+    assert m.accepts(constraint, '"' + " going" * 4100 + '"', config=config)
+    assert not m.accepts(constraint, '"' + " going" * 4200 + '"', config=config)
+    assert m.accepts(constraint, '"later"')
+
+
+@pytest.mark.parametrize(
+    ("constraint", "text"),
+    [
+        ({"regex": "[a-z ]{1,9000}"}, " cat" * 300),
+        ({"regex": "[a-z ]*a[a-z ]{40}"}, "a cat" * 8 + " a going cat" * 9 + " " * 39),
+        (
+            {"json": {"items": {"type": "string", "maxLength": 900}}},
+            json.dumps(["café " * 150] * 2, ensure_ascii=False),
+        ),
+        ({"grammar": 'root ::= "(" root ")" | [a-z]{1,900}'}, "((" + "sing" * 200 + "))"),
+    ],
+    ids=["counted", "many states", "schema", "gbnf"],
+)
+def test_tokens_without_masks_pass_at_the_lowest_limit_that_plain_decoding_passes(constraint, text):
+    m = model()
+
+    def decodes(config):
+        stream = m.stream(constraint, config)
+        for token in m.encode(text):
+            if not m.allowed(stream):
+                return False
+            stream.push(token)
+        return m.eos in m.allowed(stream)
+
+    configs = (m.config.clone(max_grammar_work=50 * 2**power) for power in range(10))
+    assert m.accepts(constraint, text, config=next(filter(decodes, configs)))
+
+
+def test_a_replay_of_a_requests_own_tokens_computes_no_mask(monkeypatch):
+    m = model()
+    stream, tokens = m.stream({"regex": "[a-z ]{1,900}"}, n=2), m.encode(" the cat" * 20)
+    stream.push(tokens)
+    monkeypatch.setattr(llguidance.LLMatcher, "compute_bitmask", None)
+    assert not stream.push(tokens, index=1).finished
 
 
 def random_regex(rng, depth):
@@ -190,6 +230,12 @@ def fuzz(seed, count):
         while stream and not stream.finished and (ids := m.allowed(stream)):
             stream.push(rng.choice(ids))
     print(admitted, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory)
+
+
+def test_a_union_that_doubles_with_each_definition_is_refused():
+    defs = {f"d{i}": {"anyOf": [{"$ref": f"#/$defs/d{i + 1}"}] * 2} for i in range(40)}
+    with pytest.raises(ParameterError, match="one of its unions has over 100000 alternatives"):
+        model().stream({"json": {"$ref": "#/$defs/d0", "$defs": defs | {"d40": {"type": "array"}}}})
 
 
 @pytest.mark.slow

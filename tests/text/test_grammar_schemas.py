@@ -1,14 +1,21 @@
-"""Schemas that llguidance alone would get wrong: large numbers, and objects made of several parts."""
+"""Schemas that llguidance alone would get wrong: numbers, dates, and objects made of several parts."""
 
+import calendar
 import json
+import math
+import operator
 import random
+from decimal import Decimal
 
+import llguidance
 import pytest
 
-from jaxsample._params.errors import ParameterError
+from jaxsample._core.errors import ParameterError
+from jaxsample._grammar.schemas import SchemaReader
 from tests.text.grammar_helpers import model
 from tests.text.helpers import satisfies
 
+BYTES = llguidance.LLTokenizer("byte")
 INEXACT = 1234567890123456789
 LARGE = [
     2**53,
@@ -75,6 +82,7 @@ def test_wide_integer_bounds_compile_and_hold(bounds, good, bad):
     assert [number for number in good + bad if model().accepts(constraint, str(number))] == good
 
 
+@pytest.mark.slow
 def test_no_number_outside_large_bounds_is_accepted():
     rng, m, compiled = random.Random(0), model(), 0
     keywords = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "const"]
@@ -112,6 +120,7 @@ def test_an_exclusive_bound_is_excluded_from_a_range_that_holds_no_other_integer
     assert [number for number in good + bad if model().accepts(constraint, number)] == good
 
 
+@pytest.mark.slow
 def test_a_long_fraction_is_written_exactly_or_refused():
     rng, written = random.Random(0), 0
     for number in (rng.random() * 10 ** rng.randint(-3, 6) for _ in range(100)):
@@ -160,3 +169,126 @@ AB, ABX = {"a": 1, "b": 2}, {"a": 1, "b": 2, "x": 3}
 def test_a_closed_object_has_the_properties_of_all_its_parts_and_no_others(schema, good, bad):
     constraint = {"json": schema | DEFS, "disable_additional_properties": True}
     assert [value for value in good + bad if model().accepts(constraint, json.dumps(value))] == good
+
+
+def allowed_of(schema, texts):
+    """Those of the texts that the mask alone lets an output write and end at."""
+    prepared = json.loads(SchemaReader().read(schema).text)
+    source = json.dumps({"grammars": [{"json_schema": prepared}]})
+    matcher = llguidance.LLMatcher(BYTES, source, limits=llguidance.LLParserLimits(max_items_in_row=5000))
+    assert not matcher.is_error(), (schema, matcher.get_error())
+
+    def is_allowed(octets):
+        copy = matcher.deep_copy()
+        return copy.try_consume_tokens([*octets]) == len(octets) and copy.is_accepting()
+
+    return [text for text in texts if is_allowed(text.encode())]
+
+
+def plain(number):
+    return format(Decimal(number).normalize() or Decimal(0), "f")
+
+
+@pytest.mark.parametrize(
+    ("bounds", "good", "bad"),
+    [
+        ({"minimum": 0.25, "maximum": 0.75}, ["0.7", "0.3", "0.25", "0.75", "0.70"], ["0.2", "0.8", "0.751"]),
+        ({"maximum": 0.99}, ["0.9", "0", "-1"], ["1", "0.991"]),
+        ({"minimum": -2.05, "maximum": 3.05}, ["-2", "-2.0", "3", "3.0"], ["3.1"]),
+        ({"minimum": 0.2, "maximum": 0.25, "exclusiveMaximum": True}, ["0.2"], ["0.25"]),
+        ({"minimum": 0, "exclusiveMinimum": True, "maximum": 0.5}, ["0.1"], ["0", "0.0"]),
+        ({"exclusiveMinimum": 0, "maximum": 0.5}, [plain(f"5e-{i}") for i in range(1, 325)], ["0"]),
+        ({"exclusiveMinimum": 1, "maximum": 1.5}, [repr(math.nextafter(1, 2))], ["1"]),
+        ({"minimum": 1e-120, "maximum": 2.5e-120}, [plain("2e-120")], [plain("3e-120")]),
+        ({"multipleOf": 0.25}, ["0.5", "0.25", "3", "1.50"], ["0.3", "0.2"]),
+        ({"minimum": 0.25, "maximum": 0.35, "multipleOf": 0.1}, ["0.3"], ["0.35", "0.25"]),
+    ],
+)
+def test_a_number_in_range_can_end_at_its_last_digit(bounds, good, bad):
+    assert allowed_of({"type": "number", **bounds}, good + bad) == good
+
+
+def test_a_stream_ends_at_a_number_that_begins_its_bound():
+    assert model().accepts({"json": {"type": "number", "minimum": 0.25, "maximum": 0.75}}, "0.7")
+    assert model().accepts({"json": {"maximum": 0.75, "multipleOf": 0.25}}, '{"not": "a number"}')
+
+
+HOLDS = {
+    "minimum": operator.ge,
+    "exclusiveMinimum": operator.gt,
+    "maximum": operator.le,
+    "exclusiveMaximum": operator.lt,
+    "multipleOf": lambda number, step: number % step == 0,
+}
+
+
+def random_range(rng):
+    """Bounds that are often close together, and numbers of up to 15 digits around each of their digits."""
+
+    def decimal(digits):
+        return Decimal("".join(rng.choices("0012599", k=digits))).scaleb(-rng.randint(0, digits))
+
+    low = decimal(rng.randint(1, 4)) * rng.choice([1, -1]) * rng.choice([0, 1, 1, 1])
+    high = low + decimal(rng.randint(1, 3)).scaleb(-rng.choice([0, 0, 1, 3, 7]))
+    low, high = rng.choice([(low, high), (-high, -low)])
+    bounds = {
+        rng.choice(["minimum", "exclusiveMinimum"]): low,
+        rng.choice(["maximum", "exclusiveMaximum"]): high,
+    }
+    bounds = dict(rng.sample(sorted(bounds.items()), rng.choice([1, 2, 2, 2])))
+    if low >= 0 and "minimum" in bounds and rng.random() < 0.5:  # llguidance 1.3 has no negative multiples.
+        bounds["multipleOf"] = Decimal(
+            rng.choice(["0.1", "0.01", "0.25", "0.125", "0.05", "0.04", "1.5", "3"])
+        )
+    units = [Decimal(1).scaleb(-places) for places in range(-1, 11)]
+    numbers = {(end // unit + step) * unit for end in (low, high) for unit in units for step in range(-2, 3)}
+    return bounds, sorted(numbers)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
+def test_the_mask_allows_exactly_the_numbers_that_exact_arithmetic_does(seed):
+    rng, compared = random.Random(seed), 0
+    for _ in range(50):
+        bounds, numbers = random_range(rng)
+        kind = rng.choice(["number", "number", "number", "integer"])
+        good = [n for n in numbers if all(HOLDS[keyword](n, bound) for keyword, bound in bounds.items())]
+        good = [n for n in good if kind == "number" or n % 1 == 0]
+        if not good:
+            continue
+        parts = [{keyword: float(bound)} for keyword, bound in bounds.items()]
+        joined = {keyword: bound for part in parts for keyword, bound in part.items()}
+        schema = {
+            "type": kind,
+            **(joined if "multipleOf" in bounds or rng.random() < 0.7 else {"allOf": parts}),
+        }
+        assert allowed_of(schema, map(plain, numbers)) == [*map(plain, good)], schema
+        padded = [plain(n) + ("0" if n % 1 else ".0") for n in numbers if n not in good]
+        assert allowed_of(schema, padded) == [], schema
+        compared += 1
+    assert compared > 30
+
+
+def test_the_mask_allows_exactly_the_dates_of_the_calendar():
+    years = [1900, 2000, 2024, 2027, 2100, 2400, 4, 96]
+    days = [(year, month, day) for year in years for month in range(14) for day in (0, 1, 28, 29, 30, 31, 32)]
+    days += [(year, 2, 29) for year in [*range(1970, 2080), *range(100, 10_000, 100)]]
+    real = [(y, m, d) for y, m, d in days if 1 <= m <= 12 and 1 <= d <= calendar.monthrange(y, m)[1]]
+    for name, form in [("date", '"{:04}-{:02}-{:02}"'), ("date-time", '"{:04}-{:02}-{:02}T10:15:00Z"')]:
+        allowed = allowed_of({"format": name}, [form.format(*day) for day in days])
+        assert allowed == [form.format(*day) for day in real]
+
+
+def test_whitespace_in_a_pattern_is_the_standards():
+    texts = [
+        json.dumps(text, ensure_ascii=False) for text in ("a", "\x85", " ", "\t", "\u3000", "\ufeff", "\\s")
+    ]
+    assert allowed_of({"pattern": r"^\S$"}, texts) == allowed_of({"pattern": r"^[^\s]$"}, texts) == texts[:2]
+    assert allowed_of({"pattern": r"^(\s|\\s)$"}, texts) == texts[2:]
+
+
+def test_the_mask_allows_a_leap_second_only_at_the_end_of_a_day_in_utc():
+    good = ["10:15:59.5+05:30", "23:59:60Z", "23:59:60.5-00:00", "15:59:60-08:00", "00:59:60+01:00"]
+    bad = ["10:15:60Z", "23:58:60Z", "23:59:60+01:00", "15:59:60+08:00", "24:00:00Z", "10:15:00"]
+    schema = {"type": "string", "format": "time", "pattern": ":"}
+    assert allowed_of(schema, map(json.dumps, good + bad)) == [*map(json.dumps, good)]
+    assert all(model().accepts({"json": schema}, json.dumps(time)) for time in good)

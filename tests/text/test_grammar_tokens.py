@@ -9,9 +9,9 @@ import llguidance
 import pytest
 import tokenizers
 
-from jaxsample._params.errors import ParameterError
-from jaxsample._text.masks import prepare_grammars
-from jaxsample._text.tokenizer import load_tokenizer
+from jaxsample._core.errors import ParameterError
+from jaxsample._streams.masks import prepare_grammars
+from jaxsample._tokenizer.tokenizer import load_tokenizer
 from tests.text.grammar_helpers import ADDED, KINDS, SPECIAL, Model, model
 from tests.text.helpers import matches, satisfies
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jaxsample as js
-from jaxsample._params.errors import ParameterError
-from jaxsample._text.logprobs import FlatLogprobs, Logprob
+from jaxsample._core.errors import ParameterError
+from jaxsample._streams.logprobs import FlatLogprobs, Logprob
 from tests.text.helpers import CONFIG, EOS, byte_level, encode, scores, sentencepiece, stream
 
 A, CAT, DOT = 253, 2644, 30

@@ -11,12 +11,12 @@ import pytest
 import tokenizers
 from tokenizers import decoders
 
+from jaxsample._core.errors import ParameterError
 from jaxsample._params.config import SamplerConfig
-from jaxsample._params.errors import ParameterError
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._text import detokenizer
-from jaxsample._text.stop_strings import StopIndex, StopStrings
-from jaxsample._text.stream import RequestStream
+from jaxsample._streams import detokenizer
+from jaxsample._streams.stop_strings import StopIndex, StopStrings
+from jaxsample._streams.stream import RequestStream
 from tests import conformance
 from tests.text.helpers import CONFIG, EOS, PROMPT, byte_level, encode, scores, sentencepiece, stream
 
@@ -43,6 +43,9 @@ def test_every_output_is_that_of_vllm(case):
     expect = dict(case["expect"])
     if case["name"] == "interval, cumulative":  # vLLM ignores the interval here.
         expect["emitted"] = [expect["emitted"][step] for step in (0, 3, 6, 8)]
+    if case["name"] == "skipped special token is invisible to stops":  # vLLM never stops here.
+        sent = [expect["emitted"][0], {"step": 1, "text": "a", "token_ids": [81, 1]}]
+        expect = {"emitted": sent, "text": "a", "finish_reason": "stop", "stop_reason": "<|im_start|>"}
     assert emitted == expect.pop("emitted")
     assert {name: getattr(s.result().outputs[0], name) for name in expect} == expect
     last = results[-1][1]
@@ -64,6 +67,50 @@ def test_a_stop_string_in_three_byte_tokens_stops_on_the_third_and_never_shows()
     s = stream(prompt=[1], tokenizer=sentencepiece(), stop="€", output_kind="DELTA")
     outputs = pieces(s, byte_tokens("a€b".encode()))
     assert [(o.text, o.stop_reason) for o in outputs] == [("a", None), ("", None), ("", None), ("", "€")]
+
+
+@pytest.mark.parametrize(
+    ("fields", "written", "text", "stop_reason"),
+    [
+        ({"stop": "<|im_start|>"}, "a<|im_start|>b", "a", "<|im_start|>"),
+        ({"stop": ".<|im_start|>us"}, "a.<|im_start|>user", "a", ".<|im_start|>us"),
+        ({"stop": "<|im_start|>user"}, "a<|im_start|>b<|im_start|>user", "ab", "<|im_start|>user"),
+        ({"stop": "<|im_start|><repo_name>"}, "a<|im_start|><repo_name>b", "a", "<|im_start|><repo_name>"),
+        ({"stop": "<|im_start|>us", "include_stop_str_in_output": True}, "a<|im_start|>user", "aus", ...),
+        ({"stop": "<|im_start|>", "min_tokens": 2}, "a<|im_start|>b<|im_start|>c", "ab", ...),
+        ({"stop": "<|im_end|>", "ignore_eos": True}, "a<|im_end|>b", "a", ...),
+        ({"stop": "<|im_end|>"}, "a<|im_end|>b", "a", None),
+        ({"stop": ["<|im_start|>user", "us"]}, "a<|im_start|>user", "a", "us"),
+        ({"stop": ["<|im_start|>x", "ab"]}, "ca<|im_start|>b", "c", "ab"),
+        ({"stop": ["<|im_start|>x", "start"]}, "a<|im_start|>b<|im_end|>", "ab", None),
+    ],
+)
+def test_a_stop_string_that_holds_a_special_token_stops_though_those_are_skipped(
+    fields, written, text, stop_reason
+):
+    outputs = pieces(stream(output_kind="DELTA", **fields), encode(written))
+    ending = "stop", fields["stop"] if stop_reason is ... else stop_reason
+    assert "".join(output.text for output in outputs) == text
+    assert (outputs[-1].finish_reason, outputs[-1].stop_reason) == ending
+
+
+@both_tokenizers
+@quick
+@hypothesis.given(data=st.data())
+def test_such_a_string_stops_at_the_token_where_it_would_if_none_were_skipped(make_tokenizer, data):
+    tokenizer = make_tokenizer()
+    special, words = tokenizer.backend.id_to_token(1), st.lists(st.sampled_from("ab."), max_size=1)
+    ids = data.draw(st.lists(st.sampled_from([1, *map(tokenizer.backend.token_to_id, "ab.")]), min_size=1))
+    fields = {
+        "stop": "".join([*data.draw(words), special, *data.draw(words)]),
+        "include_stop_str_in_output": data.draw(st.booleans()),
+        "max_tokens": len(ids),
+        "prompt": tokenizer.encode("a cat"),
+        "tokenizer": tokenizer,
+    }
+    unskipped = stream(skip_special_tokens=False, **fields).push(ids).outputs[0]
+    unskipped.text = unskipped.text.replace(special, "")
+    assert stream(**fields).push(ids).outputs[0] == unskipped
 
 
 @pytest.mark.parametrize(("token", "stop_reason"), [(9, None), (2, 2), (7, 7)])
@@ -186,7 +233,7 @@ def test_the_stop_string_that_ends_first_wins_and_then_the_one_listed_first(text
         if found:
             break
     assert found == expected
-    assert released + finder.held_text() == whole[: end if include else end - len(expected or "")]
+    assert released + finder.release() == whole[: end if include else end - len(expected or "")]
 
 
 def test_a_push_makes_no_more_calls_for_thousands_of_stop_strings_than_for_a_few():
@@ -302,11 +349,26 @@ def test_statistics_have_one_entry_for_each_token_and_a_delta_has_only_its_own()
         [-np.inf, 0, -3, 0], [1, 0, 1, 0], [3, 1, 1, 0], [[9, 8, 7], [EOS, -1, -1], [5] * 3, [-1] * 3]
     )
     second = s.push([9, EOS, 5, -1], stats=row).outputs[0]
-    assert vars(first.stats) == {"logprob": [-1], "entropy": [0.5], "num_kept": [2]}
+    assert vars(first.stats) == {"logprob": [-1], "entropy": [0.5], "num_kept": [2], "kept_logmass": [0]}
     assert (first.sampling_mask.token_ids, second.sampling_mask.token_ids) == ([[7, 253]], [[9, 8, 7], [EOS]])
     whole = json.loads(json.dumps(s.result().outputs[0].to_dict(), allow_nan=False))
-    assert whole["stats"] == {"logprob": [-1, -9999, 0], "entropy": [0.5, 1, 0], "num_kept": [2, 3, 1]}
+    assert whole["stats"] == {
+        "logprob": [-1, -9999, 0],
+        "entropy": [0.5, 1, 0],
+        "num_kept": [2, 3, 1],
+        "kept_logmass": [0, 0, 0],
+    }
     assert whole["sampling_mask"] == {"token_ids": [[7, 253], [9, 8, 7], [EOS]]}
+
+
+def test_a_set_that_did_not_fit_is_none_and_needs_its_logmass():
+    s, row = stream(), stats([-1, -2], [1, 3], [2, 40], [[7, 253], [-2, -2]])
+    with pytest.raises(ParameterError, match=r"kept_logmass.*did not fit"):
+        s.push([253, 9], stats=row)
+    row.kept_logmass = np.float32([0, -0.25])
+    output = s.push([253, 9], stats=row).outputs[0]
+    assert (output.sampling_mask.token_ids, output.stats.kept_logmass) == ([[7, 253], None], [0, -0.25])
+    assert output.to_dict()["sampling_mask"] == {"token_ids": [[7, 253], None]}
 
 
 def test_statistics_and_kept_ids_are_absent_unless_given():

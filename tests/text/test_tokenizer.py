@@ -11,9 +11,10 @@ import pytest
 from tokenizers.processors import TemplateProcessing
 
 import jaxsample as js
-from jaxsample._params.errors import ParameterError
+from jaxsample._core.errors import ParameterError
 from jaxsample._params.sampling import SamplingParams
-from jaxsample._text.tokenizer import Tokenizer, load_tokenizer
+from jaxsample._tokenizer.tokenizer import Tokenizer, load_tokenizer
+from jaxsample.demo import load_model
 from tests.text.helpers import allowed, byte_level, sentencepiece, stream
 
 HELLO = [{"role": "user", "content": "Hi {{ 1 + 1 }}"}]
@@ -188,13 +189,14 @@ def test_a_bare_tokenizer_or_one_shaped_like_that_of_transformers_works_too(wrap
     assert (s.params.bad_words_token_ids, s.push(253).outputs[0].text) == ([[9786], [2644]], " a")
 
 
+@pytest.mark.slow
 def test_without_the_extras_a_stream_of_ids_works_and_the_rest_says_what_to_install():
     script = """
 import sys
 sys.modules.update(dict.fromkeys(["tokenizers", "huggingface_hub", "llguidance", "jinja2"]))
-from jaxsample._text.masks import RequestStream, SamplerConfig, grammar_mask
-from jaxsample._text.stream import SamplingParams
-from jaxsample._text.tokenizer import load_tokenizer
+from jaxsample._streams.masks import RequestStream, SamplerConfig, grammar_mask
+from jaxsample._streams.stream import SamplingParams
+from jaxsample._tokenizer.tokenizer import load_tokenizer
 config = SamplerConfig(vocab_size=8)
 stream = RequestStream(SamplingParams(detokenize=False), config, [1])
 print(stream.push(3).outputs[0].token_ids, grammar_mask([stream], config))
@@ -203,3 +205,152 @@ load_tokenizer("any")
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert run.stdout == "[3] [[-1]]\n"
     assert run.stderr.endswith("pip install 'jaxsample[text]'\n")
+
+
+@pytest.mark.parametrize(
+    ("config", "in_map", "expected"),
+    [
+        ({}, "<s>", (1,)),
+        ({}, {"content": "<s>", "lstrip": False}, (1,)),
+        ({}, None, ()),
+        ({"added_tokens_decoder": {}}, "<s>", (2,)),
+    ],
+)
+def test_the_map_of_special_tokens_wins_unless_the_config_lists_its_added_tokens(
+    folder, config, in_map, expected
+):
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>"} | config))
+    (folder / "special_tokens_map.json").write_text(json.dumps({"eos_token": in_map}))
+    assert load_tokenizer(folder).eos_token_ids == expected
+
+
+def test_the_map_does_not_override_a_token_of_the_models_own_kind(folder):
+    (folder / "tokenizer_config.json").write_text(
+        '{"image_token": "at", "chat_template": "{{ image_token }}"}'
+    )
+    (folder / "special_tokens_map.json").write_text('{"image_token": "ab"}')
+    assert load_tokenizer(folder).apply_chat_template(HELLO) == "at"
+
+
+def test_tokens_that_only_the_config_declares_are_added(folder):
+    new = sentencepiece().vocab_size
+    declared = {str(new): {"content": "<end>", "special": True, "normalized": False}}
+    config = {
+        "eos_token": "<end>",
+        "pad_token": "ab",
+        "bos_token": "<lost>",
+        "added_tokens_decoder": declared,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    tokenizer = load_tokenizer(folder)
+    assert tokenizer.eos_token_ids == (new,) and tokenizer.vocab_size == new + 1
+    assert tokenizer.encode("<end>ab") == [new, tokenizer.backend.token_to_id("ab")]
+
+
+def test_template_files_replace_all_templates_of_the_config(folder):
+    templates = [{"name": name, "template": "old {{ tools }}"} for name in ("default", "tool_use")]
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": templates}))
+    (folder / "chat_template.jinja").write_text("new {{ tools }}")
+    assert load_tokenizer(folder).apply_chat_template(HELLO, tools=[{}]) == "new [{}]"
+
+
+def test_the_eos_ids_may_be_in_the_text_part_of_a_model_config(folder):
+    (folder / "config.json").write_text('{"text_config": {"eos_token_id": [7]}}')
+    assert load_tokenizer(folder).eos_token_ids == (2, 7)
+
+
+OPTIONAL = {
+    "generation_config.json": '{"top_k": 5}',
+    "config.json": '{"eos_token_id": 7}',
+    "tokenizer_config.json": '{"eos_token": "</s>"}',
+    "special_tokens_map.json": "{}",
+    "chat_template.jinja": "Hi",
+}
+
+
+@pytest.fixture
+def snapshot(tmp_path, monkeypatch):
+    """The folder of some/model in a hub cache, with the hub's client offline."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    snapshot = tmp_path / "models--some--model" / "snapshots" / ("a" * 40)
+    snapshot.mkdir(parents=True)
+    (snapshot.parents[1] / "refs").mkdir()
+    (snapshot.parents[1] / "refs" / "main").write_text(snapshot.name)
+    for name, text in (OPTIONAL | {"tokenizer.json": sentencepiece().backend.to_str()}).items():
+        (snapshot / name).write_text(text, "utf-8")
+    return snapshot
+
+
+@pytest.mark.parametrize("name", OPTIONAL)
+def test_offline_a_file_that_is_not_cached_is_named_unless_the_model_is_known_to_lack_it(snapshot, name):
+    assert load_tokenizer("some/model").eos_token_ids == (2, 7)
+    (snapshot / name).unlink()
+    with pytest.raises(ParameterError, match=f"may have {name}, which the cache lacks"):
+        load_tokenizer("some/model")
+    absent = snapshot.parents[1] / ".no_exist" / snapshot.name
+    absent.mkdir(parents=True)
+    (absent / name).touch()
+    load_tokenizer("some/model")
+
+
+def test_a_model_that_was_loaded_with_a_connection_loads_without_one(snapshot, monkeypatch):
+    (snapshot / "chat_template.jinja").unlink()
+    with monkeypatch.context() as online:
+        online.setattr(huggingface_hub, "list_repo_files", lambda name, revision: os.listdir(snapshot))
+        load_tokenizer("some/model")
+    assert load_tokenizer("some/model").eos_token_ids == (2, 7)
+
+
+def test_offline_a_file_that_would_not_be_read_is_not_needed(snapshot):
+    (snapshot / "generation_config.json").write_text('{"eos_token_id": 8}')
+    (snapshot / "tokenizer_config.json").write_text('{"added_tokens_decoder": {}}')
+    (snapshot / "config.json").unlink()
+    (snapshot / "special_tokens_map.json").unlink()
+    assert load_tokenizer("some/model").eos_token_ids == (8,)
+
+
+def test_offline_the_cached_list_of_a_models_files_decides(snapshot):
+    trees = pytest.importorskip("huggingface_hub._tree_cache")
+    (snapshot / "chat_template.jinja").unlink()
+    entries = {path.name: trees.TreeCacheEntry(size=1, blob_id="b" * 40) for path in snapshot.iterdir()}
+    trees.write_tree_cache(str(snapshot.parents[1]), snapshot.name, entries)
+    assert load_tokenizer("some/model").generation_config["top_k"] == 5
+    (snapshot / "generation_config.json").unlink()
+    with pytest.raises(ParameterError, match=r"may have generation_config\.json, which the cache lacks"):
+        load_tokenizer("some/model")
+
+
+def test_offline_a_further_template_that_the_cache_lacks_is_named(snapshot):
+    trees = pytest.importorskip("huggingface_hub._tree_cache")
+    names = [*os.listdir(snapshot), "additional_chat_templates/tool_use.jinja"]
+    entries = dict.fromkeys(names, trees.TreeCacheEntry(size=1, blob_id="b" * 40))
+    trees.write_tree_cache(str(snapshot.parents[1]), snapshot.name, entries)
+    with pytest.raises(ParameterError, match=r"may have additional_chat_templates/tool_use\.jinja"):
+        load_tokenizer("some/model")
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "generation_config.json"])
+def test_offline_a_model_does_not_load_without_its_settings(snapshot, name):
+    (snapshot / "model.safetensors").touch()
+    (snapshot / name).unlink()
+    with pytest.raises(ParameterError, match=f"may have {name}, which the cache lacks"):
+        load_model("some/model")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "tokenizer_config.json",
+        "generation_config.json",
+        "config.json",
+        "chat_template.jinja",
+        "additional_chat_templates/rag.jinja",
+    ],
+)
+def test_a_broken_link_does_not_pass_for_a_file_that_the_model_lacks(folder, name):
+    (folder / name).parent.mkdir(exist_ok=True)
+    (folder / name).unlink(missing_ok=True)
+    (folder / name).symlink_to("../../blobs/0123")
+    with pytest.raises(ParameterError, match=f"{os.path.basename(name)}' is a link to a missing file"):
+        load_tokenizer(folder)

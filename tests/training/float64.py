@@ -54,11 +54,43 @@ def scores(logits, tokens, temperature=1.0, kept_ids=None):
     return values, d_logits, d_temperature
 
 
-def assert_stats(stats, logits, token, **settings):
-    """Checks one row's statistics."""
+def assert_stats(stats, logits, token, given=None, **settings):
+    """Checks one row's statistics. `given` are its logits before any mask or processor, if those differ."""
     ids = kept(logits, **settings)
     own = logprobs(logits, settings.get("temperature", 1.0), ids)
     assert stats.num_kept == len(ids)
     np.testing.assert_allclose([stats.logprob, stats.entropy], [own[token], entropy_of(own)], 1e-6, 1e-5)
-    if stats.kept_ids is not None:
+    if stats.kept_ids is None:
+        assert stats.kept_logmass is None
+    elif len(ids) <= len(stats.kept_ids):
         assert stats.kept_ids.tolist() == ids.tolist() + [-1] * (len(stats.kept_ids) - len(ids))
+        assert stats.kept_logmass == 0
+    else:
+        scaled = np.float64(logits if given is None else given) / settings.get("temperature", 1.0)
+        logmass = np.logaddexp.reduce(scaled[ids]) - np.logaddexp.reduce(scaled)
+        assert set(stats.kept_ids) == {-2}
+        np.testing.assert_allclose(stats.kept_logmass, logmass, 1e-6, 1e-5)
+
+
+def row_scores(logits, ids, temperature, kept_ids, kept_logmass, weights):
+    """One row's logprobs of `ids`, its entropy, and its likeliest ids with their logprobs.
+
+    Then come the gradients of their sum under `weights`, for the logits and the temperature. The weights are
+    those of the logprobs, of the entropy and of the likeliest ids' logprobs.
+    """
+    does_not_fit = kept_ids is not None and kept_ids[0] == -2
+    among = range(len(logits)) if kept_ids is None or does_not_fit else kept_ids[kept_ids < len(logits)]
+    own, shift = logprobs(logits, temperature, among), kept_logmass if does_not_fit else 0
+    p, entropy = np.exp(own), entropy_of(own)
+    top = np.argsort(-own, kind="stable")[: len(weights[2])]
+    top = np.where(own[top] > -np.inf, top, -1)
+
+    d_scaled = -weights[1] * p * (np.where(p > 0, own, 0) + entropy)
+    for token, weight in [*zip(ids, weights[0], strict=True), *zip(top, weights[2], strict=True)]:
+        if 0 <= token < len(own) and own[token] > -np.inf:
+            d_scaled += weight * ((np.arange(len(p)) == token) - p)
+    d_logits = d_scaled / temperature if temperature else np.zeros(len(p))
+    d_temperature = -(d_logits * np.where(d_logits != 0, logits, 0)).sum() / (temperature or 1)
+
+    values = [0 if token < 0 else own[token] - shift if token < len(own) else -np.inf for token in ids]
+    return values, entropy, top, np.where(top < 0, -np.inf, own[top] - shift), d_logits, d_temperature

@@ -1,6 +1,9 @@
 """`rollout` gives what `generate` gives, as one program."""
 
 import contextlib
+import copy
+import json
+import pickle
 
 import flax.struct
 import jax
@@ -27,6 +30,12 @@ PLAIN = SamplingParams(n=8, seed=1, temperature=1.5, top_k=8, top_p=0.9, max_tok
 def roll(requests=PLAIN, prompts=PROMPTS, model=MODEL, config=CONFIG, max_tokens=LIMIT, **options):
     prompts = prompts if isinstance(prompts, js.Tokens) else js.Tokens.from_lists(prompts)
     return js.rollout(model, prompts, js.compile_params(requests, config), max_tokens=max_tokens, **options)
+
+
+def roll_traced(requests, prompts, config=CONFIG, max_tokens=LIMIT):
+    return jax.jit(js.rollout, static_argnums=3)(
+        MODEL, prompts, js.compile_params(requests, config), max_tokens
+    )
 
 
 def outputs_of(out):
@@ -86,14 +95,15 @@ def test_each_token_has_its_statistics_and_the_rest_is_padding():
                 assert (stats.logprob, stats.entropy, stats.num_kept, set(stats.kept_ids)) == (0, 0, 0, {-1})
 
 
-def test_a_row_that_cannot_run_hurts_no_other():
+@pytest.mark.slow
+def test_a_traced_row_that_cannot_run_hurts_no_other():
     prompts = js.Tokens.from_lists([[1], [1], [1], [], [1, 24], [5, 6], [2] * 15, PROMPTS[7]])
     prompts = prompts.replace(
         ids=prompts.ids.at[5, 0].set(-1).at[7, 2:].set(99), length=prompts.length.at[6].set(17)
     )
     requests = [None, SamplingParams(max_tokens=0, prompt_logprobs=0), PLAIN[2].clone(stop="a"), *PLAIN[3:]]
     assert not js.compile_params(requests, CONFIG).why_recompile(js.compile_params(PLAIN, CONFIG))
-    out = roll(requests, prompts)
+    out = roll_traced(requests, prompts)
     assert out.status.tolist() == [Status.INACTIVE] * 2 + [Status.INVALID_SETTINGS] * 5 + [Status.OK]
     assert outputs_of(out) == [[]] * 7 + outputs_of(roll())[7:]
     assert not out.truncated[:7].any()
@@ -109,11 +119,78 @@ def test_a_row_that_fails_keeps_its_earlier_tokens():
         assert out.status[row] == (Status.INVALID_LOGITS if bad in read else Status.OK)
 
 
-@pytest.mark.parametrize("pin", [False, pytest.param(frozenset(), marks=pytest.mark.slow)])
-def test_no_tokens_may_be_asked_for(pin):
-    grammar = SamplingParams(seed=0, structured_outputs=js.StructuredOutputsParams(regex="a"))
-    requests = [PLAIN[0], None, grammar, PLAIN[0].clone(stop="a"), PLAIN[0]]
-    out = roll(requests, [[1]] * 4 + [[1] * 20], config=CONFIG.clone(pin=pin), max_tokens=0)
+GRAMMAR = SamplingParams(seed=0, structured_outputs=js.StructuredOutputsParams(regex="a"))
+
+
+@pytest.mark.parametrize("pin", [False, frozenset()])
+@pytest.mark.parametrize("is_closed_over", [False, True])
+@pytest.mark.parametrize(
+    ("params", "prompt", "message"),
+    [
+        (PLAIN[0].clone(stop="a"), [1], "stop=... is set in row 1"),
+        (GRAMMAR, [1], "structured_outputs=... is set in row 1"),
+        (PLAIN[0].clone(prompt_logprobs=0), [1], "prompt_logprobs=... is set in row 1"),
+        (PLAIN[0], [], "row 1 that is empty"),
+        (PLAIN[0], [1, 24], "row 1 that holds an id outside"),
+        (PLAIN[0], [1] * 20, "row 1 that leaves no room"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_wherever_it_is_known(params, prompt, message, is_closed_over, pin):
+    batch, prompts = (
+        js.compile_params([None, params], CONFIG.clone(pin=pin)),
+        js.Tokens.from_lists([[], prompt]),
+    )
+    run = lambda model: js.rollout(model, prompts, batch, LIMIT)  # noqa: E731
+    with pytest.raises(js.ParameterError, match=message):
+        (jax.jit(run) if is_closed_over else run)(MODEL)
+
+
+def test_a_grammar_shows_even_in_a_traced_batch():
+    with pytest.raises(js.ParameterError, match="structured_outputs"):
+        roll_traced([GRAMMAR], js.Tokens.from_lists([[1]]))
+
+
+def read_from_body(params):
+    return SamplingParams.from_request({**json.loads(params.to_json()), "version": None})
+
+
+@pytest.mark.slow
+def test_a_request_without_a_limit_gets_the_calls_however_it_has_travelled():
+    ways = [
+        lambda params: params,
+        lambda params: params.clone(n=2, seed=5).children()[1],
+        lambda params: SamplingParams.from_json(params.to_json()),
+        lambda params: pickle.loads(pickle.dumps(params.clone())),
+        copy.deepcopy,
+        read_from_body,
+    ]
+    unset = SamplingParams(seed=1, ignore_eos=True)
+    trace = SamplingParams(seed=1, trace_decode_token_ids=[1] * 18)
+    lengths = [(unset, 19), (unset.clone(max_tokens=16), 16), (unset.clone(max_tokens=None), 19)]
+    cases = [(way(params), length) for way in ways for params, length in lengths]
+    cases += [(trace, 18), (trace.clone(max_tokens=16), 16)]
+    cases += [
+        (SamplingParams.from_optional(seed=1, ignore_eos=True, generation_config={"max_new_tokens": 16}), 16)
+    ]
+    requests, wanted = zip(*cases, strict=True)
+    config = CONFIG.clone(stats=False, max_kept=None)
+    out = roll_traced(requests, js.Tokens.from_lists([[1]] * len(requests)), config, max_tokens=19)
+    assert out.output.length.tolist() == list(wanted) and out.truncated.all()
+
+
+def test_a_stated_limit_of_16_stays_stated():
+    unset, stated = SamplingParams(seed=1), SamplingParams(seed=1, max_tokens=16)
+    assert unset == stated and unset.max_tokens == 16
+    assert repr(stated.clone(min_tokens=1)) == "SamplingParams(seed=1, max_tokens=16, min_tokens=1)"
+    assert "max_tokens" in stated.to_json() and "max_tokens" not in unset.clone(top_k=1).to_json()
+    assert not js.compile_params([unset], CONFIG).why_recompile(js.compile_params([stated], CONFIG))
+
+
+@pytest.mark.slow
+def test_no_tokens_may_be_asked_for():
+    requests = [PLAIN[0], None, GRAMMAR, PLAIN[0].clone(stop="a"), PLAIN[0]]
+    prompts = js.Tokens.from_lists([[1]] * 4 + [[1] * 20])
+    out = roll_traced(requests, prompts, CONFIG.clone(pin=frozenset()), max_tokens=0)
     assert out.status.tolist() == [0, Status.INACTIVE, Status.MISSING_MASK, *[Status.INVALID_SETTINGS] * 2]
     assert out.truncated.tolist() == [True] + [False] * 4
     assert out.output.ids.shape == out.stats.logprob.shape == (5, 0)

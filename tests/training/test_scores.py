@@ -106,9 +106,8 @@ each_score = pytest.mark.parametrize("f", [log_prob_of, entropy_of, from_hidden_
 
 @each_score
 @with_and_without_kept
-@pytest.mark.parametrize(
-    "dtype", [np.float32, jnp.bfloat16, pytest.param(np.float16, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float16])
 def test_values_and_gradients_agree_with_float64(f, kept, dtype):
     c = case_for(f, kept, dtype=dtype)
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
@@ -168,6 +167,73 @@ def test_second_derivatives_are_those_of_plain_jax(kept):
     np.testing.assert_allclose(*products, 1e-4, 1e-4)
 
 
+SPOILED = [(0, 0), (0, 1), (0, 3), (0, 4), (0, 5), (1, 2), (1, 4)]
+
+
+def spoiled(c):
+    """The case with something invalid in each of these rows: a random one, a greedy one, and so on."""
+    hidden, logits, temperature = c.hidden.copy(), c.logits.copy(), c.temperature.copy()
+    hidden[0, 0] = logits[0, 0] = np.nan
+    hidden[0, 1, 3] = logits[0, 1, 200] = np.nan
+    hidden[0, 3, 5] = logits[0, 3, c.tokens[0, 3]] = np.inf
+    hidden[0, 4], logits[0, 4] = -np.inf, np.inf
+    hidden[0, 5], logits[0, 5, c.tokens[0, 5]] = 3e38 * np.sign(c.head[:, c.tokens[0, 5]]), np.nan
+    temperature[1, 2], temperature[1, 4] = np.nan, np.inf
+    return c._replace(hidden=hidden, logits=logits, temperature=temperature)
+
+
+def leaving_out(c, rows):
+    weights = c.weights.copy()
+    for row in rows:
+        weights[row] = 0
+    return c._replace(weights=weights)
+
+
+def assert_only_rows_that_count_spoil_gradients(f, run, c):
+    clean = leaving_out(c, SPOILED)
+    (values, *gradients), (wanted, *wanted_gradients) = run(spoiled(clean)), expected(f, clean)
+    wanted[tuple(zip(*SPOILED, strict=True))] = np.nan
+    np.testing.assert_allclose(values, wanted, 2e-5, 2e-5)
+    assert_agree(gradients, wanted_gradients)
+    for row in SPOILED:
+        _, by_rows, *others = map(np.asarray, run(spoiled(leaving_out(c, set(SPOILED) - {row}))))
+        assert np.argwhere(np.isnan(by_rows).any(-1)).tolist() == [list(row)]
+        assert f is not from_hidden_of or np.isnan(others[0]).any()
+
+
+@each_score
+@pytest.mark.parametrize("kept", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["all", "kept"])
+def test_nan_and_inf_reach_a_gradient_only_from_a_row_that_counts(f, kept):
+    assert_only_rows_that_count_spoil_gradients(f, jax.jit(f), case_for(f, kept))
+
+
+@pytest.mark.slow
+def test_a_column_of_the_head_that_no_counted_row_keeps_may_be_nan():
+    c = leaving_out(case(kept=True), [(0, 4)])
+    kept_ids, head = np.where(c.kept_ids == 0, -1, c.kept_ids), c.head.copy()
+    kept_ids[0, 4, 0], head[:, 0] = 0, np.nan
+    c = c._replace(kept_ids=kept_ids)
+    values, *gradients = jax.jit(from_hidden_of)(c._replace(head=head))
+    assert np.argwhere(np.isnan(values)).tolist() == [[0, 4]]
+    assert_agree(gradients, expected(from_hidden_of, c)[1:])
+
+
+@pytest.mark.slow
+@pytest.mark.each_jax
+def test_forward_mode_and_second_derivatives_pass_over_a_masked_row():
+    logits, mask = jnp.float32([[0, 1, 3], [0, np.nan, 2]]), np.array([True, False])
+
+    def ours(x):
+        return jnp.where(mask, js.entropy(x) + js.log_prob(x, [1, 1]), 0).sum()
+
+    def plain(x):
+        logprobs = jax.nn.log_softmax(x[0])
+        return logprobs[1] - (jnp.exp(logprobs) * logprobs).sum()
+
+    for derive in (jax.jacfwd, jax.hessian, lambda f: jax.jacrev(jax.grad(f))):
+        np.testing.assert_allclose(*(jax.jit(derive(f))(logits) for f in (ours, plain)), 1e-5, 1e-6, False)
+
+
 def test_what_cannot_be_scored_shows():
     logits = np.float32([[0, np.nan, 0], [0, np.inf, 0], [0, 0, 0], [0, 0, 0], [0, 0, 0], [0, np.nan, 0]])
     temperature = [1, 1, np.nan, np.inf, 1, 0]
@@ -178,6 +244,7 @@ def test_what_cannot_be_scored_shows():
 
 @pytest.mark.parametrize("implementation", [NATIVE, pytest.param("xla", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("dtype", [np.float32, pytest.param(jnp.bfloat16, marks=pytest.mark.slow)])
+@pytest.mark.optimized
 def test_the_importance_ratio_of_a_fresh_draw_is_one(implementation, dtype):
     rng = np.random.default_rng(2)
     logits = (rng.gumbel(size=(16, 131072)) * rng.uniform(0.2, 2, (16, 1)) + 10).astype(dtype)
@@ -219,6 +286,7 @@ def test_arguments_that_do_not_fit_are_refused_by_name(name, call):
 @pytest.mark.slow
 @with_and_without_kept
 @pytest.mark.parametrize(("dtype", "depth"), [(np.float32, 1024), (jnp.bfloat16, 256)])
+@pytest.mark.optimized
 def test_the_gradient_from_hidden_states_holds_under_a_tenth_of_the_logits(kept, dtype, depth):
     rows, vocab_size = 8192, 131072
     shapes = [
@@ -256,6 +324,7 @@ def placed(c, mesh, specs):
         ((EXPLICIT, AUTO), ("d", None), True),
     ],
 )
+@pytest.mark.optimized
 def test_a_sharded_vocabulary_is_never_gathered(f, kept, kinds, rows, is_set):
     mesh, c = jax.make_mesh((2, 4), ("d", "v"), axis_types=kinds), case_for(f, kept, vocab_size=4504)
     options = {"vocab_axis": "v"} if f is from_hidden_of and kinds[1] == AUTO else {}
@@ -264,6 +333,7 @@ def test_a_sharded_vocabulary_is_never_gathered(f, kept, kinds, rows, is_set):
         program = jax.jit(functools.partial(f, **options)).lower(sharded).compile()
     actual = program(sharded)
     assert_agree(actual, expected(f, c))
+    assert_only_rows_that_count_spoil_gradients(f, lambda own: program(placed(own, mesh, specs(rows))), c)
     # Data parallelism itself sums each device's part of the head's gradient.
     allowed = 4000 + (c.head.nbytes // 4 if f is from_hidden_of else 0)
     assert collectives.carried_bytes(program.as_text()) < allowed
@@ -304,7 +374,9 @@ def test_a_callers_shard_map_may_split_the_vocabulary(f, kept):
         in_specs=(given,),
         out_specs=(P("d"), *gradients, P("d")),
     )
-    assert_agree(jax.jit(run)(placed(c, mesh, given)), expected(f, c))
+    run = jax.jit(run)
+    assert_agree(run(placed(c, mesh, given)), expected(f, c))
+    assert_only_rows_that_count_spoil_gradients(f, lambda own: run(placed(own, mesh, given)), c)
 
 
 @pytest.mark.slow

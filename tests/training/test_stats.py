@@ -45,24 +45,22 @@ def at(stats, *place):
 
 def assert_blank(stats):
     assert (stats.logprob, stats.entropy, stats.num_kept) == (0, 0, 0)
-    assert stats.kept_ids is None or set(stats.kept_ids) == {-1}
+    assert stats.kept_ids is None or (set(stats.kept_ids), stats.kept_logmass) == ({-1}, 0)
 
 
 def assert_drawn(out, logits, max_kept):
     plain = js.reference.draw(KEY, logits, **SETTINGS)
     for row in range(9):
-        if max_kept == 100 and row >= 6:
-            assert out.status[row] == Status.INVALID_SETTINGS
-            assert_blank(at(out.stats, row))
-        else:
-            assert (out.status[row], out.tokens[row]) == (Status.OK, plain.tokens[row])
-            float64.assert_stats(at(out.stats, row), logits[row], plain.tokens[row], **settings_of(row))
+        assert (out.status[row], out.tokens[row]) == (Status.OK, plain.tokens[row])
+        float64.assert_stats(at(out.stats, row), logits[row], plain.tokens[row], **settings_of(row))
+    assert max_kept != 100 or (out.stats.kept_ids[7:] == -2).all()
 
 
 @each_implementation
 @pytest.mark.parametrize(
     ("max_kept", "dtype"), [(None, np.float32), (100, jnp.bfloat16), (SIZE + 3, np.float16)]
 )
+@pytest.mark.optimized
 def test_draw_reports_its_distribution_and_keeps_its_tokens(implementation, max_kept, dtype):
     logits, traced = logits_of(9, dtype=dtype), jax.tree.map(jnp.asarray, SETTINGS)
     out = js.draw(KEY, logits, **traced, stats=True, max_kept=max_kept, implementation=implementation)
@@ -76,8 +74,10 @@ def test_a_sharded_vocabulary_gives_the_same_and_is_not_gathered():
     draw = jax.jit(lambda x, settings: js.draw(KEY, x, **settings, stats=True, max_kept=100))
     sharded = jax.device_put(logits, NamedSharding(mesh, P(None, "v")))
     assert_drawn(jax.device_get(draw(sharded, SETTINGS)), logits, 100)
-    wide = jax.ShapeDtypeStruct((9, 131072), np.float32, sharding=sharded.sharding)
-    assert collectives.carried_bytes(draw.lower(wide, SETTINGS).compile().as_text()) < 9 * 131072 * 4 / 20
+    assert collectives.names(draw.lower(sharded, SETTINGS).compile().as_text()) == [
+        "all-to-all",
+        "all-gather",
+    ]
 
 
 @each_implementation
@@ -121,7 +121,7 @@ def test_sample_measures_the_row_after_its_processors_and_a_replayed_token_too(i
 @each_implementation
 def test_each_token_of_step_and_verify_has_its_own(implementation):
     config = js.SamplerConfig(vocab_size=SIZE, max_model_len=8, pin=set(), implementation=implementation)
-    logits, settings = logits_of(3, 3), {"temperature": 0.9, "top_k": 30, "top_p": 0.9}
+    logits, settings = logits_of(3, 3), {"temperature": 0.9, "top_p": 0.55}
     keys = [js.request_key(seed, np.arange(3)) for seed in range(3)]
     plain = np.stack(
         [js.reference.draw(key, own, **settings).tokens for key, own in zip(keys, logits, strict=True)]
@@ -146,13 +146,44 @@ def test_each_token_of_step_and_verify_has_its_own(implementation):
                 float64.assert_stats(at(out.stats, *place), logits[place], token, **settings)
 
 
-@pytest.mark.parametrize("top_k", [0, -1, 9, SIZE])
-def test_a_request_whose_set_might_not_fit_is_refused(top_k):
-    config, logits = js.SamplerConfig(vocab_size=SIZE, stats=True, max_kept=8), logits_of(3)
-    with pytest.raises(js.ParameterError, match=r"^top_k.*max_kept=8"):
-        js.compile_params([SamplingParams(seed=0, top_k=top_k)], config)
-    with pytest.raises(js.ParameterError, match=r"^top_k.*max_kept=8"):
-        js.draw(KEY, logits, top_k=[8, top_k, 1], top_p=0.1, stats=True, max_kept=8)
+def reverse(output, logits):
+    return logits[::-1]
+
+
+@pytest.mark.slow
+@each_implementation
+@pytest.mark.parametrize("own_processors", [[], [reverse]], ids=["edits", "a copy"])
+def test_a_set_that_does_not_fit_is_weighed_before_any_mask_or_processor(implementation, own_processors):
+    config = js.SamplerConfig(
+        vocab_size=SIZE, masked_token_ids=[1], stats=True, max_kept=8, implementation=implementation
+    )
+    logits, settings = logits_of(4), {"temperature": 0.7, "top_p": 0.95}
+    logits[1, 1], logits[3, 0] = 150, np.nan  # Row 1 leaves the other ids almost nothing.
+    params = SamplingParams(seed=0, logit_bias={5: 7.0}, logits_processors=own_processors, **settings)
+    padded = np.pad(logits, [(0, 0), (0, 4)], constant_values=np.nan)
+    call = padded, js.compile_params([params] * 4, config), None, js.Tokens.from_lists([[]] * 4)
+    edited = np.float64(logits)
+    edited[:, [1, 5]] += -np.inf, 7
+    for out in (js.sample(*call), js.reference.sample(*call)):
+        for row, own in enumerate(edited[:3, :: -1 if own_processors else 1]):
+            float64.assert_stats(at(out.stats, row), own, out.tokens[row], logits[row], **settings)
+        assert np.asarray(out.stats.num_kept > 8).tolist() == [True, True, False, False]
+        assert_blank(at(out.stats, 3))
+
+
+@pytest.mark.slow
+def test_a_pools_outputs_have_none_and_the_mass_for_a_set_that_does_not_fit():
+    config = js.SamplerConfig(vocab_size=SIZE, max_model_len=8, pin=set(), stats=True, max_kept=32)
+    pool, logits = js.RequestPool(config, 3), logits_of(3)
+    for row in range(3):
+        pool.add(str(row), SamplingParams(seed=0, top_p=0.9, max_tokens=1, detokenize=False), [1])
+    pool.fill()
+    pending = pool.step(logits)
+    outputs = [result.outputs[0] for result in pool.collect(pending)]
+    small = float64.kept(logits[2], top_p=0.9).tolist()
+    assert [output.sampling_mask.token_ids for output in outputs] == [[None], [None], [small]]
+    masses = np.exp([output.stats.kept_logmass for output in outputs])
+    np.testing.assert_allclose(masses, [[0.9], [0.9], [1]], atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -161,11 +192,3 @@ def test_a_request_whose_set_might_not_fit_is_refused(top_k):
 def test_a_max_kept_that_means_nothing_is_refused(options):
     with pytest.raises(js.ParameterError, match=r"^max_kept"):
         js.draw(KEY, logits_of(3), top_k=1, **options)
-
-
-def test_a_batch_whose_top_k_is_raised_past_max_kept_fails_that_row():
-    config = js.SamplerConfig(vocab_size=SIZE, stats=True, max_kept=8)
-    batch = js.compile_params([SamplingParams(seed=0, top_k=8)] * 2 + [SamplingParams(temperature=0)], config)
-    out = js.sample(logits_of(3), batch.replace(top_k=jnp.int32([8, 9, 0])), position=0)
-    assert out.status.tolist() == [Status.OK, Status.INVALID_SETTINGS, Status.OK]
-    assert out.stats.num_kept.tolist() == [8, 0, 1]

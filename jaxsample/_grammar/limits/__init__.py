@@ -1,0 +1,1 @@
+"""Bounding what a grammar may cost, to compile and in each step."""

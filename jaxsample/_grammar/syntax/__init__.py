@@ -1,0 +1,1 @@
+"""Reading the grammars that users write, in Lark or GBNF, and writing them for llguidance."""

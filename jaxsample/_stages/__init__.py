@@ -1,0 +1,1 @@
+"""What a request can ask of the device, a file each."""

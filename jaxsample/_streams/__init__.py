@@ -1,0 +1,1 @@
+"""From a request's tokens to its text and its results, on the host."""
