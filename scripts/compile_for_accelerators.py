@@ -9,7 +9,7 @@ libtpu looks for a cloud metadata server, so this runs only in an empty network 
     unshare -rn python scripts/compile_for_accelerators.py h100
 
 Nothing is run. It exits with 1 if a product reaches a sum without its guard, if a random draw shows no guard,
-or if a program with the Pallas kernel is over its limits. docs/accelerators.md explains the counts.
+or if a program is over its limits. docs/accelerators.md explains the counts.
 """
 
 import argparse
@@ -72,10 +72,12 @@ INSTRUCTION = re.compile(
 
 # Every other step of a GPU program launches a kernel, a copy or a collective.
 NOT_KERNELS = "While|Conditional|Sequential|CommandBuffer|AsyncStart|AsyncDone"
-# The most that a program with the Pallas kernel may have on one chip, beside no loop and no branch.
-PALLAS_LIMITS = {"draw": {"kernels": 6, "copies": 0}, "step": {"kernels": 100, "copies": 1}}
-# What the XLA implementation aims for on one H100. A miss is printed, and does not fail the run.
-XLA_TARGETS = {"step": {"kernels": 150, "temporary": 2}}
+# The most that a program may have on one H100. One with the Pallas kernel may also have no loop or branch.
+LIMITS: dict[tuple[str, str], dict[str, int]] = {
+    ("pallas", "draw"): {"kernels": 6, "copies": 0},
+    ("pallas", "step"): {"kernels": 100, "copies": 1},
+    ("xla", "step"): {"kernels": 150, "loops": 5, "branches": 7, "temporary": 2},
+}
 
 Program = tuple[Callable[..., Any], tuple[int, ...], tuple[Any, ...]]
 
@@ -197,10 +199,10 @@ def inspect(target: str, lowered: jax.stages.Lowered, size: int, dtype: str) -> 
     return figures | counts, hlo
 
 
-def faults(name: str, implementation: str, shards: int, figures: dict[str, float]) -> Iterator[str]:
-    limits = {"unguarded": 0}
+def faults(name: str, implementation: str, is_one_gpu: bool, figures: dict[str, float]) -> Iterator[str]:
+    limits = {"unguarded": 0, **(LIMITS.get((implementation, name), {}) if is_one_gpu else {})}
     if implementation == "pallas":
-        limits |= {"loops": 0, "branches": 0, **(PALLAS_LIMITS.get(name, {}) if shards == 1 else {})}
+        limits |= {"loops": 0, "branches": 0}
     yield from (f"{key} over {limit}" for key, limit in limits.items() if figures[key] > limit)
     if name != "greedy" and not figures["guards"]:
         yield "no guard"
@@ -230,11 +232,9 @@ def main() -> int:
                 continue
             lowered = lower_for(target, shards, options.dtype, name, program)
             figures, hlo = inspect(target, lowered, math.prod(program[1]) // shards, options.dtype)
-            found = [f"FAILED: {fault}" for fault in faults(name, implementation, shards, figures)]
+            is_one_gpu = (target, shards) == ("h100", 1)
+            found = [f"FAILED: {fault}" for fault in faults(name, implementation, is_one_gpu, figures)]
             print(f"  {name:12}", *(f"{key} {value:<4}" for key, value in figures.items()), *found, sep="  ")
-            if (target, implementation, shards) == ("h100", "xla", 1):
-                for key, limit in XLA_TARGETS.get(name, {}).items():
-                    print(f"    {'met' if figures[key] <= limit else 'MISSED'}: {key} at most {limit}")
             has_failed |= bool(found)
             if options.dump:
                 options.dump.mkdir(parents=True, exist_ok=True)

@@ -84,15 +84,19 @@ def _step(
     # Any slot past the last is dropped. Adding `finished` makes the writes wait for the last read of the
     # outputs. XLA would otherwise copy them all, and on CPU a barrier does not stop that.
     target = jnp.where(commit, index, num_slots + result.finished.astype(jnp.int32))
+    # Without the barrier, each write reads the old state for itself, which XLA must then copy on a GPU.
+    target, finishes, is_finished = jax.lax.optimization_barrier(
+        (target, result.finished, was_finished | (commit & result.finished))
+    )
     finished, processor_state = jax.tree.map(
         lambda old, new: old.at[target].set(new, mode="drop"),
         (state.finished, state._processor_state),
-        (result.finished, result.processor_state),
+        (finishes, result.processor_state),
     )
     tokens = result.tokens if result.tokens.ndim == 2 else result.tokens[:, None]
     output = append_to_slots(state.output, target, tokens)
     state = dataclasses.replace(state, output=output, finished=finished, _processor_state=processor_state)
-    return state, dataclasses.replace(result, finished=was_finished | (commit & result.finished))
+    return state, dataclasses.replace(result, finished=is_finished)
 
 
 def look_up(
@@ -115,10 +119,8 @@ def look_up(
 
 def append_to_slots(output: Tokens, slots: jax.Array, tokens: jax.Array) -> Tokens:
     """Appends tokens `[B, n]`, padded with -1, to distinct slots. Those out of range are passed over."""
-    places = (
-        output.length.at[slots].get(mode="clip")[:, None] + jnp.arange(tokens.shape[1], dtype=jnp.int32)[None]
-    )
-    return Tokens(
-        output.ids.at[slots[:, None], places].set(tokens, mode="drop"),
-        output.length.at[slots].add((tokens != PAD).sum(1, dtype=jnp.int32), mode="drop"),
-    )
+    counts = (tokens != PAD).sum(1, dtype=jnp.int32)
+    length = output.length.at[slots].add(counts, mode="drop")
+    starts = length.at[slots].get(mode="clip") - counts  # Reading the old lengths would make XLA copy them.
+    places = starts[:, None] + jnp.arange(tokens.shape[1], dtype=jnp.int32)[None]
+    return Tokens(output.ids.at[slots[:, None], places].set(tokens, mode="drop"), length)

@@ -1,6 +1,7 @@
 """What the stages build between them: each row's distribution, described for a kernel to work out."""
 
 import dataclasses
+import functools
 import itertools
 from typing import Any, Self
 
@@ -94,7 +95,8 @@ class Plan:
 
 def _argsort(places: jax.Array) -> jax.Array:
     """For a few distinct places `[R, n]`. Unlike a sort, it fuses with the work around it."""
-    ranks = (places[:, None, :] < places[:, :, None]).sum(2, dtype=jnp.int32)
+    columns = jnp.split(places, places.shape[1], axis=1)
+    ranks = functools.reduce(jnp.add, [(column < places).astype(jnp.int32) for column in columns])
     indices = jnp.arange(places.shape[1], dtype=jnp.int32)
     is_at = ranks[:, None, :] == indices[None, :, None]
     return jnp.where(is_at, indices[None, None, :], 0).sum(2, dtype=jnp.int32)

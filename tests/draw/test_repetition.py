@@ -21,8 +21,9 @@ def repetition_cases(count):
         if rng.random() < 0.3:
             ids[rng.choice([0, -1, len(ids) // 2])] = 7
         ids = [9] * rng.choice([0, 3, CAPACITY - len(ids)]) + ids
-        least = max(size - int(rng.choice([-1, 0, 0, 3])), 1)
-        most = min(size + int(rng.choice([-1, 0, 0, 3])), len(ids) // copies)
+        least = max(size - int(rng.choice([-1, 0, 0, 3, 31, 32, 200])), 1)
+        least = 2**31 - 1 if rng.random() < 0.05 else least
+        most = min(size + int(rng.choice([-1, 0, 0, 3, 40])), len(ids) // copies)
         lists.append(ids)
         rules.append((least, most, copies))
         expected.append(any(ids[-n * copies :] == ids[-n:] * copies for n in range(least, most + 1)))

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsample._core.branching import select
-from jaxsample._core.manual_axes import vary_like
 from jaxsample._kernels.rules.exact_sum import only
 from jaxsample._kernels.rules.row import INT_MAX, INT_MIN, INT_SUM, Row
 from jaxsample._kernels.rules.tokens import ONE, ZERO, Token, constant
@@ -64,9 +63,10 @@ def end_of_prefix(
         return select((low >= high) & ~is_among_ties, among_ties, _Search(low, high, key, is_among_ties))
 
     def is_unfinished(search: _Search) -> jax.Array:
-        return is_wanted & (~search.is_among_ties | (search.low < search.high))
+        return ~search.is_among_ties | (search.low < search.high)
 
-    start = vary_like(_Search(*bounds, ZERO, constant(False)), is_wanted)
+    finished = _Search(ONE, ONE, ONE, constant(True))
+    start = select(is_wanted, _Search(*bounds, ZERO, constant(False)), finished)
     search = row.bisect(lambda n: lax.while_loop(is_unfinished, functools.partial(probe, n), start))
     return search.key, ONE - search.low
 

@@ -43,7 +43,8 @@ def draw(inputs: DrawInputs) -> DrawOutputs:
     inputs = dataclasses.replace(inputs, status=status, filters=filters)
 
     first = table.first()
-    head = _head(inputs, table, first)
+    if (head := _head(inputs, table, first)) is not None:
+        first = Token(table.top, head.id[:, 0])  # The same token, which a GPU then need not find twice.
     estimated = estimate(table, head, filters, first)
     tokens, kept = choose(table, head, filters, inputs.randomness, estimated, _wants_kept(inputs))
     if (uniform := inputs.randomness.uniform) is not None:

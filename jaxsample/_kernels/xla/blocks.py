@@ -59,17 +59,18 @@ def sum_blocks(values: jax.Array) -> jax.Array:
     return lax.platform_dependent(cpu=folded, default=lambda: values.sum(-1, dtype=jnp.int32))
 
 
-def read_blocks(table: jax.Array, row: jax.Array, blocks: jax.Array) -> jax.Array:
-    """Some blocks `[n]` of one row of `[R, W]`, as float32 `[n, BLOCK]`."""
+def read_blocks(table: jax.Array, row: jax.Array, blocks: jax.Array, size: int) -> jax.Array:
+    """Some blocks `[n]` of one row of `[R, W]`, as float32 `[n, size]`."""
 
     def plain() -> jax.Array:
-        return gather(table.reshape(-1, BLOCK), row * (table.shape[1] // BLOCK) + blocks)
+        return gather(table.reshape(-1, size), row * (table.shape[1] // size) + blocks)
 
     def tiled() -> jax.Array:
         tile = (row >> 3) * (table.shape[1] // BLOCK) + blocks
         return gather(_tiles(table).reshape(-1, BLOCK), tile * _TPU_TILE_ROWS + (row & 7))
 
-    return plain() if len(table) % _TPU_TILE_ROWS else lax.platform_dependent(tpu=tiled, default=plain)
+    fits_tiles = size == BLOCK and not len(table) % _TPU_TILE_ROWS
+    return lax.platform_dependent(tpu=tiled, default=plain) if fits_tiles else plain()
 
 
 @jax.jit

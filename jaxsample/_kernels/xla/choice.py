@@ -116,7 +116,7 @@ def _try_whole_row(
     (filters, randomness, kept, doubt), (winner, has_winner, end, is_done, _) = arguments, attempt
     if any(map(needs_sums, filters.cuts)):
         must_cut = ~is_done & (doubt == ANY_DOUBT)
-        kept, end = select(must_cut, (cut_row(row, filters, kept.first, must_cut), END), (kept, end))
+        kept, end = cut_row(row, filters, kept, must_cut), select(must_cut, END, end)
     left = Distribution(row, filters.cuts, kept)
     reported = None if attempt.kept is None else kept
     if not races:

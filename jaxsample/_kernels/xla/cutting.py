@@ -17,10 +17,14 @@ from jaxsample._kernels.rules.tokens import ZERO, Token
 from jaxsample._kernels.xla.row import ArrayRow
 
 
-def cut_row(row: ArrayRow, filters: Filters, first: Token, is_wanted: jax.Array) -> Kept:
-    """What a row's cuts keep. Where rows have their own orders, a count and a mass share a search."""
+def cut_row(row: ArrayRow, filters: Filters, otherwise: Kept, is_wanted: jax.Array) -> Kept:
+    """What a row's cuts keep if that is wanted, and else `otherwise`.
+
+    A row that is wanted has its first token in `otherwise`. Where rows have their own orders, a count and a
+    mass share a search.
+    """
     cuts, order = filters.cuts, filters.order
-    uncut = Kept.everything(first, cuts)
+    uncut = select(is_wanted, Kept.everything(otherwise.first, cuts), otherwise)
 
     def make(kept: Kept, place: int, is_turn: jax.Array) -> Kept:
         return make_cut(Distribution(row, cuts, kept), filters, place, is_turn)

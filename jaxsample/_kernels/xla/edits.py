@@ -63,7 +63,7 @@ def _apply(edit: Edit, logits: jax.Array, vocab_size: int) -> jax.Array:
 
     def read(table: jax.Array) -> jax.Array:
         found = jnp.take_along_axis(table, places, 1, mode="clip", wrap_negative_indices=False)
-        return jnp.where(is_edited, found, np.float32(0))
+        return jnp.where(places < table.shape[1], found, np.float32(0))
 
     def write(
         table: jax.Array, values: ArrayLike, scatter: Callable[..., jax.Array] = lax.scatter

@@ -148,7 +148,7 @@ def estimate(table: Table, head: Token | None, filters: Filters, first: Token) -
 
 def _with_other_cuts(result: Estimate, table: Table, head: Token, walk: _Walk, others: list[int]) -> Estimate:
     """A row that has any of these cuts is cut by the shared rules: here if its head is enough, else later."""
-    cuts, first = walk.filters.cuts, walk.uncut.first
+    cuts = walk.filters.cuts
 
     def first_turn(places: list[int]) -> jax.Array:
         # A `Rescale` has a turn in every row, but counts here only where it is dynamic.
@@ -160,12 +160,12 @@ def _with_other_cuts(result: Estimate, table: Table, head: Token, walk: _Walk, o
     # Every cut that sums the row, but for a count, must find it within the head already.
     is_small = has_other & (walk.counts_before(first_turn(others + walk.places(KeepMass)), head).most <= HEAD)
 
-    def cut_head(head: Token, filters: Filters, first: Token, is_wanted: jax.Array) -> Kept:
-        kept = cut_row(ArrayRow.of_head(head, table.vocab_size), filters, first, is_wanted)
+    def cut_head(head: Token, filters: Filters, uncut: Kept, is_wanted: jax.Array) -> Kept:
+        kept = cut_row(ArrayRow.of_head(head, table.vocab_size), filters, uncut, is_wanted)
         return kept.ending_by(Token(head.logit[-1], head.id[-1]).next())
 
     def cut_heads() -> Estimate:
-        kept = jax.vmap(cut_head)(head, walk.filters, first, is_small)
+        kept = jax.vmap(cut_head)(head, walk.filters, walk.uncut, is_small)
         settled = Estimate(kept, jnp.full_like(result.doubt, NO_DOUBT), kept.end, kept.end, is_small)
         return select(is_small, settled, result)
 

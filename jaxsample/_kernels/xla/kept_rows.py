@@ -47,8 +47,16 @@ class KeptRows:
         """Whether most rows are likely to keep more than a head."""
         return not any(map(needs_sums, self.cuts))
 
-    def each(self, is_wanted: jax.Array, f: Callable[[Distribution, A], T], arguments: A, otherwise: T) -> T:
-        """`f(a row's distribution, its arguments)` where it is wanted. The head serves where it can."""
+    def each(
+        self,
+        is_wanted: jax.Array,
+        f: Callable[[Distribution, A], T],
+        arguments: A,
+        otherwise: T,
+        *,
+        is_certain: bool = False,
+    ) -> T:
+        """`f(a row's distribution, its arguments)`, as in `for_rows`. The head serves where it can."""
 
         def of_row(row: ArrayRow, own: tuple[tuple[Cut, ...], Kept, A]) -> T:
             return f(Distribution(row, *own[:2]), own[2])
@@ -57,8 +65,16 @@ class KeptRows:
         if self.head is not None and self.is_in_head is not None:
             of_heads = jax.vmap(lambda head, own: of_row(ArrayRow.of_head(head, self.table.vocab_size), own))
             otherwise = select(is_wanted & self.is_in_head, of_heads(self.head, own), otherwise)
-            is_wanted &= ~self.is_in_head
-        return for_rows(self.table, is_wanted, of_row, own, otherwise, is_common=self.are_often_wide)
+            is_wanted, is_certain = is_wanted & ~self.is_in_head, False
+        return for_rows(
+            self.table,
+            is_wanted,
+            of_row,
+            own,
+            otherwise,
+            is_common=self.are_often_wide,
+            is_certain=is_certain,
+        )
 
     def whole(self) -> jax.Array:
         """The logits, float32 `[R, W]`, with -inf for the tokens that are cut."""

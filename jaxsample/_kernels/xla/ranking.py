@@ -53,7 +53,7 @@ def rank_tokens(rows: KeptRows, token_ids: jax.Array, query: RankingQuery, is_wa
 
     log_total = jnp.zeros_like(rows.kept.scale)
     if query.normalize:
-        log_total = rows.each(is_wanted, _log_total, None, log_total)
+        log_total = rows.each(is_wanted, _log_total, None, log_total, is_certain=True)
     return select(
         is_wanted,
         Ranking(columns.ids, columns.logits, columns.ranks, rows.kept.first.logit, log_total),

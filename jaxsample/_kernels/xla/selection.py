@@ -11,39 +11,51 @@ from jaxsample._kernels.depth import BLOCK
 from jaxsample._kernels.rules.tokens import Token
 
 _GROUP = 16  # Two selections among few tokens are quicker than one among many.
+_MOST_FOR_GPU_TOP_K = 16  # For more, a GPU sorts in any case.
 
 
-def first_tokens(maxima: jax.Array, read: Callable[[jax.Array], Token], count: int) -> Token:
-    """The first tokens `[count]`, from the blocks' maxima and a function that reads some blocks."""
-
-    def narrow(choose: Callable[[Token, int], jax.Array]) -> Token:
-        blocks = jnp.arange(len(maxima), dtype=jnp.int32)
-        tokens = read(choose(Token(maxima, blocks), count) if count < len(blocks) else blocks)
-        if _GROUP < count < min(count, len(blocks)) * BLOCK // _GROUP:
-            groups = jax.tree.map(lambda x: x.reshape(-1, _GROUP), tokens)
-            tokens = take(groups, choose(Token(groups.logit.max(-1), groups.id[:, 0]), count))
-        return jax.tree.map(jnp.ravel, tokens)
+def first_tokens(maxima: jax.Array, read: Callable[[jax.Array, int], Token], count: int) -> Token:
+    """The first tokens `[count]`, from the blocks' maxima and a function that reads groups of some size."""
+    has_groups = _GROUP < count < min(count, len(maxima)) * BLOCK // _GROUP
 
     def by_top_k() -> Token:
-        # It puts the earlier of two equal values first, so the groups are kept in the order of their ids.
-        tokens = narrow(lambda groups, count: jnp.sort(top_k(groups.logit, count)[1]))
-        logits, places = top_k(tokens.logit, count)
-        return Token(logits, take(tokens.id, places))
+        def best(maxima: jax.Array) -> jax.Array:
+            # `top_k` puts the earlier of two equal values first, so groups stay in the order of their ids.
+            return jnp.sort(top_k(maxima, count)[1])
+
+        tokens = read(best(maxima) if count < len(maxima) else _places(maxima), BLOCK)
+        if has_groups:
+            groups = jax.tree.map(lambda x: x.reshape(-1, _GROUP), tokens)
+            tokens = take(groups, best(groups.logit.max(-1)))
+        logits, places = top_k(tokens.logit.ravel(), count)
+        return Token(logits, take(tokens.id.ravel(), places))
 
     def by_sorts() -> Token:  # A GPU makes a sort of `top_k` anyway, and a sort can compare the ids as well.
-        def choose(groups: Token, count: int) -> jax.Array:
-            places = jnp.arange(len(groups.id), dtype=jnp.int32)
-            return lax.sort((-groups.logit, groups.id, places), num_keys=2, is_stable=False)[2][:count]
+        def best(logits: jax.Array, ids: jax.Array) -> Token:
+            negated, ids = lax.sort((-logits.ravel(), ids.ravel()), num_keys=2, is_stable=False)
+            return Token(-negated[:count], ids[:count])
 
-        tokens = narrow(choose)
-        negated, ids = lax.sort((-tokens.logit, tokens.id), num_keys=2, is_stable=False)
-        return Token(-negated[:count], ids[:count])
+        tokens = read(best(maxima, _places(maxima)).id if count < len(maxima) else _places(maxima), BLOCK)
+        if has_groups:
+            logits, ids = (x.reshape(-1, _GROUP) for x in tokens)
+            tokens = read(best(logits.max(-1), lax.div(ids[:, 0], _GROUP)).id, _GROUP)
+        return best(*tokens)
 
     return lax.platform_dependent(cuda=by_sorts, default=by_top_k)
 
 
+def _places(x: jax.Array) -> jax.Array:
+    return jnp.arange(len(x), dtype=jnp.int32)
+
+
 def top_k(x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """`lax.top_k`. The barrier keeps a slice of its result from turning it into a full sort."""
-    values, places = lax.top_k(x, count)
-    # One barrier around both crashes XLA's compiler when the program is sharded.
-    return lax.optimization_barrier(values), lax.optimization_barrier(places)
+    found = tuple(lax.top_k(x, count))
+
+    def behind_barriers() -> tuple[jax.Array, ...]:
+        # One barrier around both crashes XLA's compiler when the program is sharded.
+        return tuple(map(lax.optimization_barrier, found))
+
+    if count <= _MOST_FOR_GPU_TOP_K:
+        return behind_barriers()
+    return lax.platform_dependent(cuda=lambda: found, default=behind_barriers)

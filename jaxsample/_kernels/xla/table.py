@@ -29,12 +29,14 @@ class Table:
         vocab_size: Columns from here on are padding.
         index: int32 `[R]`: where each row's logits are.
         maxima: float32 `[R, blocks]`: each block's greatest logit, or +inf if it holds NaN.
+        top: float32 `[R]`: the greatest of those, which is -inf if nothing is left.
     """
 
     logits: jax.Array
     vocab_size: int
     index: jax.Array
     maxima: jax.Array
+    top: jax.Array
 
     @classmethod
     def of(cls, logits: jax.Array, vocab_size: int, num_rows: int) -> Self:
@@ -42,12 +44,8 @@ class Table:
         logits = jnp.pad(logits, [(0, 0), (0, -logits.shape[1] % BLOCK)])
         index = jnp.arange(num_rows, dtype=jnp.int32) % len(logits)
         maxima = block_maxima(logits, vocab_size)
-        return cls(logits, vocab_size, index, maxima if num_rows == len(logits) else take(maxima, index))
-
-    @property
-    def top(self) -> jax.Array:
-        """Each row's greatest logit: +inf if it holds NaN or +inf, and -inf if nothing is left."""
-        return self.maxima.max(1)
+        maxima = maxima if num_rows == len(logits) else take(maxima, index)
+        return cls(logits, vocab_size, index, maxima, maxima.max(1))
 
     def first(self) -> Token:
         """Each row's first token, `[R]`."""
@@ -71,18 +69,18 @@ class Table:
         logits = gather(self.logits, self.index[:, None], ids.clip(0, self.vocab_size - 1))
         return Token(flush(logits), ids)
 
-    def read(self, index: jax.Array, blocks: jax.Array) -> Token:
-        """The tokens `[n, BLOCK]` of some blocks `[n]`."""
-        return self._tokens(read_blocks(self.logits, index, blocks), blocks)
+    def read(self, index: jax.Array, blocks: jax.Array, size: int = BLOCK) -> Token:
+        """The tokens `[n, size]` of some blocks `[n]`. Their size may also be a divisor of the usual one."""
+        ids = blocks[:, None] * size + jnp.arange(size, dtype=jnp.int32)[None]
+        return self._tokens(read_blocks(self.logits, index, blocks, size), ids)
 
     def row(self, index: jax.Array) -> ArrayRow:
         return self.row_of(gather(self.logits, index))
 
     def row_of(self, logits: jax.Array) -> ArrayRow:
         """From one row of the table, `[W]`."""
-        blocks = jnp.arange(len(logits) // BLOCK, dtype=jnp.int32)
-        return ArrayRow(self._tokens(widen(logits).reshape(-1, BLOCK), blocks), self.vocab_size)
+        ids = jnp.arange(len(logits), dtype=jnp.int32).reshape(-1, BLOCK)
+        return ArrayRow(self._tokens(widen(logits).reshape(-1, BLOCK), ids), self.vocab_size)
 
-    def _tokens(self, logits: jax.Array, blocks: jax.Array) -> Token:
-        ids = blocks[:, None] * BLOCK + jnp.arange(BLOCK, dtype=jnp.int32)[None]
+    def _tokens(self, logits: jax.Array, ids: jax.Array) -> Token:
         return Token(without_padding(flush(logits), ids, self.vocab_size, self.logits.shape[1]), ids)

@@ -50,18 +50,28 @@ def for_rows(
     otherwise: T,
     *,
     is_common: bool = False,
+    is_certain: bool = False,
 ) -> T:
-    """`f(row, its arguments)` in the rows where it is wanted, and `otherwise` in the others."""
+    """`f(row, its arguments)` in the rows where it is wanted, and `otherwise` in the others.
+
+    If it `is_certain` that some row wants it, a single group needs no branch.
+    """
     step = _traced_once(lambda row, own: (f(row, own), jnp.bool_(False)))
 
     def run(size: int) -> T:
         def trip(state: tuple[T, jax.Array]) -> tuple[T, jax.Array]:
             return _serve(table, size, state[1], step, (arguments,), state)
 
-        start = vary_like((otherwise, is_wanted), table.logits)
-        if size == len(is_wanted):
-            return if_any(is_wanted, lambda: trip(start)[0], otherwise, like=table.logits)
-        return lax.while_loop(lambda state: any_row(state[1]), trip, start)[0]
+        if size < len(is_wanted):
+            start = vary_like((otherwise, is_wanted), table.logits)
+            return lax.while_loop(lambda state: any_row(state[1]), trip, start)[0]
+
+        def of_all_rows() -> T:
+            return trip((otherwise, jnp.ones_like(is_wanted)))[0]
+
+        zeros = jax.tree.map(jnp.zeros_like, otherwise)
+        results = of_all_rows() if is_certain else if_any(is_wanted, of_all_rows, zeros, like=table.logits)
+        return select(is_wanted, results, otherwise)
 
     return _for_each_platform(table, run, is_common)
 
