@@ -9,6 +9,7 @@ from jaxsample._core.processor_state import ProcessorState
 from jaxsample._core.result import Logprobs, Result, Stats
 from jaxsample._core.status import Status
 from jaxsample._core.tokens import Tokens
+from jaxsample._core.version import __version__ as __version__
 from jaxsample._generation.beam_search import beam_search
 from jaxsample._generation.check import check_model
 from jaxsample._generation.generate import generate

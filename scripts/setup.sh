@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 venv=${VENV:-.venv}
 stamp="$venv/installed-$1"
 # The native kernel is built again when its source changes, or when its library is deleted.
-state() { cksum pyproject.toml setup.py jaxsample/_kernels/native/*.cc jaxsample/_kernels/native/*.h; find jaxsample -name '*.so'; }
+state() { cksum pyproject.toml setup.py jaxsample/_core/version.py jaxsample/_kernels/native/*.cc jaxsample/_kernels/native/*.h; find jaxsample -name '*.so'; }
 state | cmp -s - "$stamp" && exit
 echo "Installing jaxsample[$1] in $venv" >&2
 rm -f jaxsample/_kernels/native/*.so # If the build fails, an old library must not stay in use.

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, NoReturn
 from jaxsample._core import saved_text
 from jaxsample._core.errors import ParameterError
 from jaxsample._core.one_line import one_line
+from jaxsample._core.version import __version__
 from jaxsample._params.beam import BeamSearchParams
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.filter_order import FILTER_FIELDS
@@ -67,6 +68,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub name or a folder (%(default)s)")
     parser.add_argument("--raw", action="store_true", help="continue the prompt, with no chat template")
     parser.add_argument("--json", action="store_true", help="print the whole result as JSON")
+    parser.add_argument("--version", action="version", version=f"jaxsample {__version__}")
     parser.add_argument("--self-test", action="store_true", help="check the sampler on this machine")
     parser.add_argument(
         "--report",

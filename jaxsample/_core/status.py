@@ -19,7 +19,10 @@ class Status(enum.IntEnum):
     ALL_MASKED = 3
     """No token is left."""
     INVALID_SETTINGS = 4
-    """A traced setting, uniform, draft probability, position or history length is NaN or out of range."""
+    """A traced setting, uniform, draft probability, position or history length is NaN or out of range.
+
+    Or a stateful processor lacks its state, or a traced `rollout` cannot serve the row.
+    """
     MISSING_MASK = 5
     """The request has `structured_outputs`, and the call has no `grammar_mask`."""
     INVALID_SLOT = 6

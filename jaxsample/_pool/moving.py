@@ -1,15 +1,14 @@
 """Taking an unfinished request out of one pool, and putting it into another."""
 
 import dataclasses
-import functools
 import hashlib
-import importlib.metadata
 from typing import Any, TypedDict
 
 import jax
 import numpy as np
 
 from jaxsample._core.errors import ParameterError
+from jaxsample._core.version import __version__
 from jaxsample._params.backend import Backend
 from jaxsample._params.config import SamplerConfig
 from jaxsample._params.sampling import SamplingParams
@@ -86,7 +85,7 @@ def packed(entry: Entry, device: DeviceSlots, tokenizer: "Backend | None") -> Mo
     params, history = history_of(entry.stream)
     return MovedRequest(
         entry.request_id,
-        _release(),
+        __version__,
         _settings(request.config, is_stateful),
         tokenizer and vocabulary_of(tokenizer).digest,
         unchecked_clone(params, logits_processors=_chained(entry.params)),
@@ -132,8 +131,8 @@ def _unpacked_output(output: Output, moved: _MovedOutput, device: DeviceSlots) -
 def _check_fits(moved: MovedRequest, config: SamplerConfig, tokenizer: "Backend | None") -> None:
     if not isinstance(moved, MovedRequest):
         raise ParameterError("moved", moved, "is not a moved request. Pass what pool.detach returned.")
-    if moved.release != _release():
-        rule = f"made this request, and this is jaxsample {_release()}. Move it between pools of one release."
+    if moved.release != __version__:
+        rule = f"made this request, and this is jaxsample {__version__}. Move it within one release."
         raise ParameterError("release", moved.release, rule)
     for name, own in _settings(config, is_stateful="processors" in moved._settings).items():
         if moved._settings[name] != own:
@@ -165,8 +164,3 @@ def _settings(config: SamplerConfig, is_stateful: bool) -> dict[str, Any]:
 def _chained(params: SamplingParams) -> tuple[Any, ...]:
     """A request's processors, in a form that pickles by public names."""
     return (chain(*params.logits_processors),) if params.logits_processors else ()
-
-
-@functools.cache
-def _release() -> str:
-    return importlib.metadata.version("jaxsample")

@@ -61,7 +61,7 @@ class Obstacle(enum.IntEnum):
 
 
 @serializable
-class StopStrings(NamedTuple):
+class PackedStops(NamedTuple):
     """Up to `K` stop strings for each row.
 
     Attributes:
@@ -115,7 +115,7 @@ class TextRules:
         tokenizer: None under a pin, whose structure must not depend on it. The model's then serves.
     """
 
-    stops: StopStrings | None = None
+    stops: PackedStops | None = None
     grammars: Grammars | None = None
     tokenizer: StaticTokenizer | None = flax.struct.field(pytree_node=False, default=None)
 
@@ -153,13 +153,13 @@ def read_grammar(packed: bytes) -> SamplingParams:
 
 def _stop_strings(
     rows: Sequence[SamplingParams], backend: "Backend | None", least: Room, most: Room
-) -> StopStrings:
+) -> PackedStops:
     groups = _grouped([row.stop and (tuple(row.stop), row.skip_special_tokens) for row in rows])
     packed = [_packed_stops(rows[group[0]], backend, most) for group in groups]
     lists = [stops for stops in packed if not isinstance(stops, Obstacle)]
     count = _room_for(map(len, lists), least.stops)
     width = _room_for((len(text) for stops in lists for text, _ in stops), least.stop_bytes)
-    result = StopStrings(
+    result = PackedStops(
         np.zeros((len(rows), count, width), np.uint8),
         np.zeros((len(rows), count), np.int32),
         np.zeros((len(rows), count), bool),

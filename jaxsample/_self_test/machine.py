@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import jax
 
+from jaxsample._core.version import __version__
 from jaxsample._kernels import implementations, native
 from jaxsample._params.config import Implementation
 
@@ -35,6 +36,7 @@ def look() -> Iterator[Machine]:
     default = implementations.default_for(target)
     reasons = {name: implementations.why_unavailable(name, target) for name in implementations.NAMES}
     description = [
+        f"jaxsample {__version__}",
         f"jax {jax.__version__} on {devices[0].platform} ({len(devices)} x {devices[0].device_kind})",
         f"host: {platform.system()}, {os.cpu_count()} {platform.machine()} cores,"
         f" Python {platform.python_version()}",

@@ -20,7 +20,7 @@ from jaxsample._core.branching import select, take
 from jaxsample._core.id_lists import IdLists
 from jaxsample._core.loops import repeat
 from jaxsample._core.tokens import PAD, Tokens
-from jaxsample._sampler.text_rules import StopStrings
+from jaxsample._sampler.text_rules import PackedStops
 from jaxsample._streams.detokenizer import MAX_WAITING, PROMPT_TAIL
 from jaxsample._tokenizer.token_bytes import TokenBytes
 
@@ -60,7 +60,7 @@ class StopMatcher:
     """
 
     def __init__(
-        self, stops: StopStrings, table: TokenBytes, has_grammar: jax.Array, eos_token_ids: tuple[int, ...]
+        self, stops: PackedStops, table: TokenBytes, has_grammar: jax.Array, eos_token_ids: tuple[int, ...]
     ) -> None:
         self._stops, self._table, self._has_grammar = stops, table, has_grammar
         self._eos_token_ids = np.array(eos_token_ids, np.int32)

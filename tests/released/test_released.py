@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import inspect
 import io
 import json
 import pickle
@@ -12,16 +13,17 @@ from pathlib import Path
 import pytest
 
 import jaxsample as js
-from tests.released import client, client_0_2
+from tests.released import client, client_0_2, client_0_3
 
 
 def recorded(name):
     return json.loads(Path(__file__).with_name(f"{name}.json").read_bytes())
 
 
-RESULTS = {client: recorded("client"), client_0_2: recorded("client_0_2")}
-PICKLES = {client: recorded("pickles"), client_0_2: recorded("pickles_0_2")}
-each_release = pytest.mark.parametrize("release", [client, client_0_2], ids=["0.1", "0.2"])
+SUFFIXES = {client: "", client_0_2: "_0_2", client_0_3: "_0_3"}
+RESULTS = {release: recorded(f"client{suffix}") for release, suffix in SUFFIXES.items()}
+PICKLES = {release: recorded(f"pickles{suffix}") for release, suffix in SUFFIXES.items()}
+each_release = pytest.mark.parametrize("release", SUFFIXES, ids=["0.1", "0.2", "0.3"])
 
 
 def opened(release):
@@ -34,9 +36,9 @@ def test_the_client_gets_its_results(part):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("part", client_0_2.PARTS)
+@pytest.mark.parametrize("part", client_0_2.PARTS + client_0_3.PARTS)
 def test_the_client_of_the_pool_and_of_rollouts_gets_its_results(part):
-    assert part() == RESULTS[client_0_2][part.__name__]
+    assert part() == RESULTS[inspect.getmodule(part)][part.__name__]
 
 
 @each_release
@@ -111,6 +113,9 @@ def test_a_stored_chain_that_holds_a_mutable_object_opens_and_is_refused_when_us
         chain(None, None, [0.0, 0.0, 0.0])
 
 
-def test_stored_json_opens_whole():
-    params = {name: js.SamplingParams.from_json(text) for name, text in recorded("stored_0_2").items()}
-    assert params == client_0_2.stored_params()
+@pytest.mark.parametrize("release", [client_0_2, client_0_3], ids=["0.2", "0.3"])
+def test_stored_json_opens_whole(release):
+    texts = recorded(f"stored{SUFFIXES[release]}")
+    assert {
+        name: js.SamplingParams.from_json(text) for name, text in texts.items()
+    } == release.stored_params()
