@@ -1,7 +1,6 @@
 """Compiling a request's constraint, for all the outputs that follow it."""
 
 import functools
-import re
 from typing import Any
 
 from jaxsample._core.errors import quote
@@ -33,17 +32,16 @@ class CompiledGrammar:
     Attributes:
         named_tokens: The ids that the grammar names one by one.
         guard: The last check of an output's JSON, if the grammar has any.
-        forces_text: Whether llguidance works out the text ahead where the grammar leaves no choice.
+        may_force_more: As in `Shape`.
     """
 
     guard: Guard | None = None
 
-    def __init__(self, table: TokenTable, source: str, limits: Limits) -> None:
-        self.table, self.limits = table, limits
-        self.named_tokens = named_tokens(source)
-        self.forces_text = not re.search(r'no_forcing\\?": true', source)
+    def __init__(self, table: TokenTable, shape: Shape, limits: Limits) -> None:
+        self.table, self.limits, self.may_force_more = table, limits, shape.may_force_more
+        self.named_tokens = named_tokens(shape.source)
         self._start = import_extra("llguidance", "structured").LLMatcher(
-            table.tokenizer, source, log_level=0, limits=limits.for_llguidance
+            table.tokenizer, shape.source, log_level=0, limits=limits.for_llguidance
         )
         self._start.compute_bitmask()  # Some faults show only here.
         error = self._start.get_error()
@@ -75,7 +73,7 @@ def compile_grammar(
             like = "grammar" if translation.holds_grammar else kind
             limits = limits_for(shape, config.max_grammar_work, kind=like, outputs=outputs)
             try:
-                compiled = CompiledGrammar(table, shape.source, limits)
+                compiled = CompiledGrammar(table, shape, limits)
             except ValueError as error:
                 raise translation.reader.located(str(error), errors_of) from None
             compiled.guard = translation.guard()

@@ -144,7 +144,7 @@ class Grammar:
 
     def _can_afford_mask(self) -> bool:
         """Fails an output that has too much forced text ahead, as when very many brackets close at once."""
-        if self._compiled.forces_text and len(self._matcher.compute_ff_bytes()) > _MAX_FORCED_AHEAD:
+        if self._compiled.may_force_more and len(self._matcher.compute_ff_bytes()) > _MAX_FORCED_AHEAD:
             self._fail(f"the grammar leaves no choice for over {_MAX_FORCED_AHEAD} bytes")
         return not self.error
 

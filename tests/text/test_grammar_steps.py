@@ -121,10 +121,19 @@ def test_a_huge_count_is_still_enforced():
     assert not model().accepts({"regex": "[xy]a{5001}"}, "x" + "a" * 5000, config=config)
 
 
+def test_objects_that_close_at_once_end_their_output_only_if_whitespace_is_fixed():
+    m, tail = model(), {"const": "going" * 30}
+    node = {"type": "object", "properties": {"a": {"$ref": "#"}, "b": tail}, "required": ["b"]}
+    schema, text = node | {"additionalProperties": False}, '{"a": ' * 70 + '{"b": "going'
+    assert m.stream({"json": schema}).push(m.encode(text)).outputs[0].finish_reason is None
+    assert "no choice for over" in m.stream(one_line(schema)).push(m.encode(text)).outputs[0].stop_reason
+
+
 @pytest.mark.parametrize("with_mask", [True, False])
-def test_too_many_rules_that_close_at_once_end_their_output(with_mask):
+@pytest.mark.parametrize("comment", ["", '// "no_forcing": true'])
+def test_too_many_rules_that_close_at_once_end_their_output(with_mask, comment):
     m = model()
-    stream = m.stream(lark('start: "(" start /(going){12}/ | "x"'))
+    stream = m.stream(lark('start: "(" start /(going){12}/ | "x"', comment))
     stream.push(m.encode("(" * 200 + "x"))
     assert not with_mask or m.allowed(stream) == []
     assert "no choice for over 8192 bytes" in stream.push(m.encode("going")).outputs[0].stop_reason

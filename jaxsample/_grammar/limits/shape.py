@@ -34,6 +34,7 @@ _LEXER_WORK = re.compile(
     r'pattern": "|_separator": "(?![,:] ")|"patternProperties"|"format"|Length"|"multipleOf"'
 )
 _NO_FORCING = '\n%llguidance {"no_forcing": true}'
+_FIXED_WHITESPACE = re.compile(r'"whitespace_flexible":(?! true)')
 
 _Edges = Mapping[Symbol, list[Symbol]]
 
@@ -51,6 +52,7 @@ class Shape:
         ambiguity: 1 if no text can evidently be parsed in many ways. Else about how many times fewer items
             the parser makes in the same time.
         is_plain_schema: Whether it is a short schema that gives the lexer little to do.
+        may_force_more: Whether an output could meet more forced text than the grammar shows beforehand.
     """
 
     source: str
@@ -60,6 +62,7 @@ class Shape:
     pairs: int = 0
     ambiguity: float = 1
     is_plain_schema: bool = False
+    may_force_more: bool = True
 
 
 def max_forced_bytes(outputs: int) -> int:
@@ -87,8 +90,8 @@ def shape_of(source: str, max_forced: int = MAX_FORCED_BYTES) -> Shape:
     symbols = _reachable(starts[0], into_terminals=True)
     shortest = _shortest_lengths(symbols)
     rules = [symbol for symbol in _reachable(starts[0], into_terminals=False) if not symbol.is_terminal]
-    if _longest_forced_text(symbols, rules, shortest) > max_forced:
-        first = grammars[0]
+    first = grammars[0]
+    if forces_nothing := _longest_forced_text(symbols, rules, shortest) > max_forced:
         lark = first.get("lark_grammar") or f"start: %json {json.dumps(first.pop('json_schema', None))}"
         first["lark_grammar"] = f"{lark}{_NO_FORCING}"
 
@@ -113,14 +116,18 @@ def shape_of(source: str, max_forced: int = MAX_FORCED_BYTES) -> Shape:
         (union.alike * union.alternatives for union in unions if union.alike > _FEW_ALIKE_IN_UNION), default=0
     )
     is_short = len(source) <= _MAX_PLAIN_CHARACTERS
+    is_plain_schema = is_short and is_list and not nested and not _LEXER_WORK.search(source)
+    # Free whitespace is a choice, so such a schema forces no more than one of its own strings.
+    forces_only_strings = is_plain_schema and "json_schema" in first and not _FIXED_WHITESPACE.search(source)
     return Shape(
-        json.dumps(document) if is_list else grammars[0]["lark_grammar"],
+        json.dumps(document) if is_list else first["lark_grammar"],
         width=width,
         size=sum(items.values()),
         union_width=max((union.width for union in unions), default=0),
         pairs=max(pairs, nested),
         ambiguity=max(ambiguity, nested / _FEW_PAIRS_IN_UNIONS),
-        is_plain_schema=is_short and is_list and not nested and not _LEXER_WORK.search(source),
+        is_plain_schema=is_plain_schema,
+        may_force_more=not (forces_nothing or forces_only_strings),
     )
 
 
