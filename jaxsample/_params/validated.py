@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Iterable, KeysView, Mapping
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
+import jax
 import pydantic
 
 from jaxsample._core.errors import ParameterError, quote, shorten
@@ -177,6 +178,9 @@ def parse_field(cls: type[Validated], name: str, value: object, *, strict: bool 
         return _adapter(spec).validate_python(value, strict=strict, context=strict)
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
+    except jax.errors.ConcretizationTypeError:
+        rule = "is traced, and parameters need plain values. Make the Batch outside jit, and pass that in."
+        raise cls._field_refusal(name, ..., rule) from None
     cause, rule = fault.get("ctx", {}).get("error"), spec.metadata["rule"]
     if isinstance(cause, ParameterError):
         raise cause

@@ -12,6 +12,7 @@ from jaxsample._core.errors import ParameterError
 from jaxsample._core.extras import import_extra
 from jaxsample._core.one_line import one_line
 from jaxsample._params.backend import Backend
+from jaxsample._params.fields import plain
 from jaxsample._params.json_text import parse_json
 from jaxsample._params.words import TextEncoder, find_backend
 from jaxsample._requests.generation_config import eos_token_ids
@@ -82,10 +83,9 @@ class Tokenizer:
         return encode(backend_of(self), text, add_special_tokens, max_model_len)
 
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = True) -> str:
-        """The text of `token_ids`."""
-        return self.backend.decode(
-            [int(token) for token in token_ids], skip_special_tokens=skip_special_tokens
-        )
+        """The text of `token_ids`. A negative id is padding, and has none."""
+        ids = [token for token in map(int, plain(token_ids)) if token >= 0]
+        return self.backend.decode(ids, skip_special_tokens=skip_special_tokens)
 
     @overload
     def apply_chat_template(

@@ -70,7 +70,8 @@ def log_prob(
         vocab_axis: The axis, or axes, over which your own `shard_map` has split the vocabulary.
 
     Returns:
-        float32 `[...]`, in nats. A token that could not be drawn scores -inf, with a gradient of zero.
+        float32 `[...]`, in nats. A token that is masked, or outside a set that fits, scores -inf with a
+        gradient of zero.
 
     Examples:
         >>> logits = jnp.log(jnp.array([[0.1, 0.3, 0.6]]))

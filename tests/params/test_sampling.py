@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import flax.struct
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -304,3 +305,18 @@ def test_the_manual_lists_every_setting_of_a_watermark_with_its_default():
     fields = (field for field in dataclasses.fields(WatermarkConfig) if field.name != "_secret")
     defaults = {field.name: repr(field.default).replace("'", '"') for field in fields}
     assert documented == defaults | {"key": "None", "key_file": "None"}
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("seed", lambda x: js.SamplingParams(seed=x)),
+        ("temperature", lambda x: js.SamplingParams().clone(temperature=x / 2)),
+        ("logit_bias", lambda x: js.SamplingParams(logit_bias={3: x})),
+        ("stop_token_ids", lambda x: js.SamplingParams(stop_token_ids=x[None])),
+        ("vocab_size", lambda x: SamplerConfig(vocab_size=x)),
+    ],
+)
+def test_a_traced_value_is_refused_by_name(name, make):
+    with pytest.raises(ParameterError, match=f"^{name}.* is traced"):
+        jax.jit(make)(1)

@@ -7,6 +7,8 @@ import sys
 from types import SimpleNamespace
 
 import huggingface_hub
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from tokenizers.processors import TemplateProcessing
 
@@ -354,3 +356,9 @@ def test_a_broken_link_does_not_pass_for_a_file_that_the_model_lacks(folder, nam
     (folder / name).symlink_to("../../blobs/0123")
     with pytest.raises(ParameterError, match=f"{os.path.basename(name)}' is a link to a missing file"):
         load_tokenizer(folder)
+
+
+@pytest.mark.parametrize("form", [list, iter, np.array, jnp.array])
+def test_padding_has_no_text(form):
+    tokenizer = byte_level()
+    assert tokenizer.decode(form([-100, *tokenizer.encode("a cat"), -1, -1])) == "a cat"
