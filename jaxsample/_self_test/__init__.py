@@ -9,10 +9,11 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
+from jaxsample._core.version import __version__
 from jaxsample._self_test import machine
 from jaxsample._self_test.checks import Check
 from jaxsample._self_test.isolation import Crash, isolated
-from jaxsample._self_test.plan import PLANS, Job, jobs, version
+from jaxsample._self_test.plan import PLANS, Job, jobs
 from jaxsample._self_test.speed import FLOOR, REQUESTS, Time
 
 _OUR_SHARE = 4  # A job of ours may take as long as so many peers' jobs.
@@ -22,7 +23,7 @@ _say = functools.partial(print, flush=True)
 def main(size: str = "self-test") -> int:
     """Prints the report for one of `PLANS`. Returns 0 if all checks pass, else 1."""
     plan, start = PLANS[size], time.monotonic()
-    _say(f"### jaxsample {version('jaxsample')}\n\n```text")
+    _say(f"### jaxsample {__version__}\n\n```text")
     *_, found = isolated(machine.look, plan.seconds)
     if isinstance(found, Crash):
         _say(f"FAILED  JAX found no device: {found.cause}", *found.last_lines, "```", sep="\n")
@@ -31,8 +32,10 @@ def main(size: str = "self-test") -> int:
     deadline = None if plan.seconds is None else start + plan.seconds
     failures, times = run_jobs(list(jobs(plan, found)), deadline)
     _say(f"\nChecks that failed: {failures}." if failures else "\nAll checks passed.")
+    if plan.cases is not None:
+        _say("This small run left out most checks. For all of them, use --report alone.")
     _say(f"```\n\nMicroseconds for a call on synthetic float32 logits of {plan.workload.vocab_size:,} ids.")
-    _say(f"In brackets is the multiple of `{FLOOR}` on the same devices, in the same process.\n")
+    _say(f"The brackets give each as a multiple of the time of `{FLOOR}`, in the same process.\n")
     _say(*table(times), f"\nAll this took {time.monotonic() - start:.0f} s.", sep="\n")
     return int(failures > 0)
 
@@ -64,9 +67,10 @@ def table(times: dict[str, list[Time]]) -> Iterator[str]:
     cells: dict[tuple[str, int], dict[str, str]] = {}
     for name, own in times.items():
         for each in own:
-            row = cells.setdefault((each.request, each.rows), {FLOOR: _figure(each.floor_seconds * 1e6)})
-            row[name] = f"{_figure(each.seconds * 1e6)} ({_figure(each.seconds / each.floor_seconds)})"
-    names = [FLOOR, *times]
+            multiple = f"{_figure(each.seconds / each.floor_seconds)} x {_figure(each.floor_seconds * 1e6)}"
+            row = cells.setdefault((each.request, each.rows), {})
+            row[name] = f"{_figure(each.seconds * 1e6)} ({multiple})"
+    names = list(times)
     keys = sorted(cells, key=lambda key: (list(REQUESTS).index(key[0]), key[1]))
     rows = [["Request", "Batch", *names]]
     rows += [[key[0], str(key[1]), *(cells[key].get(name, "-") for name in names)] for key in keys]

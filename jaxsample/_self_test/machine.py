@@ -6,8 +6,9 @@ import platform
 from collections.abc import Iterator
 
 import jax
+import jaxlib
+import numpy as np
 
-from jaxsample._core.version import __version__
 from jaxsample._kernels import implementations, native
 from jaxsample._params.config import Implementation
 
@@ -36,10 +37,9 @@ def look() -> Iterator[Machine]:
     default = implementations.default_for(target)
     reasons = {name: implementations.why_unavailable(name, target) for name in implementations.NAMES}
     description = [
-        f"jaxsample {__version__}",
         f"jax {jax.__version__} on {devices[0].platform} ({len(devices)} x {devices[0].device_kind})",
         f"host: {platform.system()}, {os.cpu_count()} {platform.machine()} cores,"
-        f" Python {platform.python_version()}",
+        f" Python {platform.python_version()}, jaxlib {jaxlib.__version__}, NumPy {np.__version__}",
         f"implementation: {default}" + (f" ({native.instruction_set()})" if default == "native" else ""),
         *(f"  {name} is not available: {why.rstrip('.')}." for name, why in reasons.items() if why),
     ]

@@ -42,7 +42,7 @@ assert not jax._src.xla_bridge.backends_are_initialized(), "That would keep a TP
         [sys.executable, "-c", program, "--report", "small"], env=environment, capture_output=True, text=True
     )
     assert run.returncode == 0, run.stdout + run.stderr
-    assert "All checks passed." in run.stdout
+    assert "All checks passed.\nThis small run left out most checks." in run.stdout
     assert f"ok      against the reference: {SMALL.cases[0]}" in run.stdout
     names, _, cells = (line.strip("| ").split("|") for line in run.stdout.splitlines() if line[:1] == "|")
     timed = {name.strip() for name, cell in zip(names, cells, strict=True) if "(" in cell}
@@ -64,10 +64,10 @@ def test_a_crash_loses_no_other_results_and_a_peer_fails_nothing(capsys):
     ):
         assert text in printed
     assert list(_self_test.table(times)) == [
-        "| Request | Batch | logits.max(-1) | a        | b | c            |",
-        "| ------- | ----- | -------------- | -------- | - | ------------ |",
-        "| greedy  | 1     | 2,000          | -        | - | 1,234 (0.62) |",
-        "| greedy  | 8     | 10             | 30 (3.0) | - | -            |",
+        "| Request | Batch | a             | b | c                    |",
+        "| ------- | ----- | ------------- | - | -------------------- |",
+        "| greedy  | 1     | -             | - | 1,234 (0.62 x 2,000) |",
+        "| greedy  | 8     | 30 (3.0 x 10) | - | -                    |",
     ]
 
 
