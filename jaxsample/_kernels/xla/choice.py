@@ -19,7 +19,7 @@ from jaxsample._kernels.xla.estimate import ANY_DOUBT, NO_DOUBT, Estimate
 from jaxsample._kernels.xla.race import race, race_likely_blocks
 from jaxsample._kernels.xla.row import ArrayRow
 from jaxsample._kernels.xla.table import Table
-from jaxsample._kernels.xla.whole_rows import until_done
+from jaxsample._kernels.xla.whole_rows import for_rows, until_done
 
 
 class _Attempt(NamedTuple):
@@ -95,8 +95,13 @@ def _likely_winner(
         is_wanted &= ~randomness.is_marked
 
     def in_blocks() -> tuple[Token, jax.Array]:
-        of_rows = jax.vmap(functools.partial(race_likely_blocks, table))
-        return select(is_wanted, of_rows(table.index, table.maxima, kept, noise), found)
+        def of_row(
+            _: ArrayRow, own: tuple[jax.Array, jax.Array, Kept, BlockNoise]
+        ) -> tuple[Token, jax.Array]:
+            return race_likely_blocks(table, *own)  # Nothing reads the whole row, so XLA never fetches it.
+
+        own = table.index, table.maxima, kept, noise
+        return for_rows(table, is_wanted, of_row, own, found, is_common=True, is_certain=True)
 
     return if_any_or_on_gpu(is_wanted, in_blocks, found, like=table.logits)
 
