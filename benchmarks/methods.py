@@ -32,6 +32,7 @@ METHODS = HISTORY_METHODS | {
     "typical": {"typical_p": 0.9},
     "epsilon": {"epsilon_cutoff": 3e-4},
     "eta": {"eta_cutoff": 3e-4},
+    "top-a": {"top_a": 0.2},
     "XTC": {"xtc_probability": 1.0},  # Every row pays, and the kept set depends on no coin.
     "mirostat": {"mirostat": 2},
 }

@@ -81,7 +81,7 @@ def load(cache: Path) -> MethodPeer:
         graph: bool,
         histories: np.ndarray | None = None,
     ) -> Contestant | None:
-        if params.no_repeat_ngram_size or params.epsilon_cutoff or params.eta_cutoff:
+        if params.no_repeat_ngram_size or params.epsilon_cutoff or params.eta_cutoff or params.top_a:
             return None
         rows, width = buffers[0].shape
         threads = min(cores, rows)

@@ -15,7 +15,7 @@ from benchmarks.peers.vllm import Draw, Tensor, as_peer, import_torch
 from benchmarks.timing import Contestant, MethodPeer
 
 PACKAGE = "transformers==5.27.1"
-LACKS = ("dry_multiplier", "top_n_sigma", "dynatemp_range", "xtc_probability", "mirostat")
+LACKS = ("dry_multiplier", "top_n_sigma", "dynatemp_range", "xtc_probability", "mirostat", "top_a")
 
 
 def import_processors(cache: Path) -> Any:
