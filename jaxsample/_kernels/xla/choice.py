@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxsample._core.branching import if_any_or_on_gpu, select
 from jaxsample._kernels.cuts import Filters, KeepCount, KeepMass
@@ -94,14 +95,16 @@ def _likely_winner(
     if randomness.is_marked is not None:
         is_wanted &= ~randomness.is_marked
 
-    def in_blocks() -> tuple[Token, jax.Array]:
-        def of_row(
-            _: ArrayRow, own: tuple[jax.Array, jax.Array, Kept, BlockNoise]
-        ) -> tuple[Token, jax.Array]:
-            return race_likely_blocks(table, *own)  # Nothing reads the whole row, so XLA never fetches it.
+    own, of_row = (table.index, table.maxima, kept, noise), functools.partial(race_likely_blocks, table)
 
-        own = table.index, table.maxima, kept, noise
-        return for_rows(table, is_wanted, of_row, own, found, is_common=True, is_certain=True)
+    def at_once() -> tuple[Token, jax.Array]:
+        return select(is_wanted, jax.vmap(of_row)(*own), found)
+
+    def in_groups() -> tuple[Token, jax.Array]:  # Nothing reads the whole row, so XLA never fetches it.
+        return for_rows(table, is_wanted, lambda _, own: of_row(*own), own, found, is_common=True)
+
+    def in_blocks() -> tuple[Token, jax.Array]:  # An accelerator pays for each trip, and a CPU for each row.
+        return lax.platform_dependent(cpu=in_groups, default=at_once)
 
     return if_any_or_on_gpu(is_wanted, in_blocks, found, like=table.logits)
 
