@@ -50,12 +50,12 @@ def _places(x: jax.Array) -> jax.Array:
 
 def top_k(x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """`lax.top_k`. The barrier keeps a slice of its result from turning it into a full sort."""
-    found = tuple(lax.top_k(x, count))
+    values, places = lax.top_k(x, count)
 
-    def behind_barriers() -> tuple[jax.Array, ...]:
+    def behind_barriers() -> tuple[jax.Array, jax.Array]:
         # One barrier around both crashes XLA's compiler when the program is sharded.
-        return tuple(map(lax.optimization_barrier, found))
+        return lax.optimization_barrier(values), lax.optimization_barrier(places)
 
     if count <= _MOST_FOR_GPU_TOP_K:
         return behind_barriers()
-    return lax.platform_dependent(cuda=lambda: found, default=behind_barriers)
+    return lax.platform_dependent(cuda=lambda: (values, places), default=behind_barriers)
