@@ -38,7 +38,7 @@ def first_tokens(maxima: jax.Array, read: Callable[[jax.Array, int], Token], cou
         tokens = read(best(maxima, _places(maxima)).id if count < len(maxima) else _places(maxima), BLOCK)
         if has_groups:
             logits, ids = (x.reshape(-1, _GROUP) for x in tokens)
-            tokens = read(best(logits.max(-1), lax.div(ids[:, 0], _GROUP)).id, _GROUP)
+            tokens = read(best(logits.max(-1), lax.div(ids[:, 0], jnp.int32(_GROUP))).id, _GROUP)
         return best(*tokens)
 
     return lax.platform_dependent(cuda=by_sorts, default=by_top_k)
